@@ -1,0 +1,55 @@
+"""Sample, label and filter diffusion images, then train robust classifiers on them.
+
+Each command is a function here, whose keywords are its flags.
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from proxygen.classifiers.loading import load_classifier as load_classifier
+    from proxygen.errors import Refused as Refused
+    from proxygen.methods.batch import Batch as Batch
+    from proxygen.methods.method import Learner as Learner
+    from proxygen.methods.method import Method as Method
+    from proxygen.pipeline.running import run as run
+    from proxygen.settings.base import setting as setting
+    from proxygen.stages.certify import certify as certify
+    from proxygen.stages.evaluate import evaluate as evaluate
+    from proxygen.stages.export import export as export
+    from proxygen.stages.filter import filter as filter
+    from proxygen.stages.fit_classifier import fit_classifier as fit_classifier
+    from proxygen.stages.fit_generator import fit_generator as fit_generator
+    from proxygen.stages.import_data import import_data as import_data
+    from proxygen.stages.label import label as label
+    from proxygen.stages.sample import sample as sample
+    from proxygen.stages.status import status as status
+    from proxygen.stages.train import train as train
+    from proxygen.stages.verify import verify as verify
+    from proxygen.training.torch_dataset import open_dataset as open_dataset
+
+_STAGES = (
+    *("import_data", "fit_generator", "fit_classifier", "sample", "label", "filter", "train"),
+    *("evaluate", "certify", "export", "status", "verify"),
+)
+# Each is imported on first use, so that `import proxygen` does not load torch.
+_MODULE_OF = {name: f"stages.{name}" for name in _STAGES} | {
+    "run": "pipeline.running",
+    "load_classifier": "classifiers.loading",
+    "open_dataset": "training.torch_dataset",
+    "Refused": "errors",
+    "Method": "methods.method",
+    "Learner": "methods.method",
+    "Batch": "methods.batch",
+    "setting": "settings.base",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULE_OF:
+        raise AttributeError(f"module 'proxygen' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"proxygen.{_MODULE_OF[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_MODULE_OF)

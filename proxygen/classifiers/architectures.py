@@ -1,0 +1,141 @@
+"""Networks made for small images, by name."""
+
+import math
+import re
+from collections.abc import Callable
+from itertools import pairwise
+
+from torch import Tensor, nn
+
+from proxygen.store.records import Shape
+
+Activation = Callable[[], nn.Module]
+
+NAMES = "small, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
+
+
+class ConvNorm(nn.Module):
+    """A convolution and its BatchNorm, as one module so that a frozen copy can fold them."""
+
+    def __init__(self, inputs: int, outputs: int, size: int = 3, stride: int = 1) -> None:
+        super().__init__()
+        self.conv = _convolution(inputs, outputs, size, stride)
+        self.norm = nn.BatchNorm2d(outputs)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.norm(self.conv(x))
+
+
+class Block(nn.Module):
+    """He et al. 2015."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, activation: Activation) -> None:
+        super().__init__()
+        self.branch = nn.Sequential(
+            ConvNorm(inputs, outputs, stride=stride), activation(), ConvNorm(outputs, outputs)
+        )
+        reshapes = stride > 1 or inputs != outputs
+        self.shortcut = ConvNorm(inputs, outputs, 1, stride) if reshapes else nn.Identity()
+        self.activation = activation()
+
+    def forward(self, x: Tensor) -> Tensor:
+        return self.activation(self.branch(x) + self.shortcut(x))
+
+
+class PreActBlock(nn.Module):
+    """He et al. 2016."""
+
+    def __init__(self, inputs: int, outputs: int, stride: int, activation: Activation) -> None:
+        super().__init__()
+        self.before = nn.Sequential(nn.BatchNorm2d(inputs), activation())
+        self.branch = nn.Sequential(
+            ConvNorm(inputs, outputs, stride=stride), activation(), _convolution(outputs, outputs)
+        )
+        reshapes = stride > 1 or inputs != outputs
+        self.shortcut = _convolution(inputs, outputs, 1, stride) if reshapes else None
+
+    def forward(self, x: Tensor) -> Tensor:
+        activated = self.before(x)
+        return self.branch(activated) + (self.shortcut(activated) if self.shortcut else x)
+
+
+def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
+    """The network of that name, or None if it is not one of these."""
+    base = name.removesuffix("-silu")
+    activation: Activation = (lambda: nn.ReLU(inplace=True)) if base == name else nn.SiLU
+    if base == "small":
+        return _small(shape, classes, activation)
+    if base == "resnet9":
+        return _resnet9(shape, classes, activation)
+    if base == "resnet18":
+        stem = [ConvNorm(shape.channels, 64), activation()]
+        stages = _stages(Block, [64, 64, 128, 256, 512], 2, activation)
+        return nn.Sequential(*stem, *stages, *_head(512, classes))
+    if base == "preact-resnet18":
+        return _preactivated(shape, classes, [64, 64, 128, 256, 512], 2, activation)
+    wide = re.fullmatch(r"wrn-([1-9]\d{1,2})-([1-9]\d?)", base)
+    if wide and int(wide[1]) % 6 == 4:
+        widths = [16, *(width * int(wide[2]) for width in (16, 32, 64))]
+        return _preactivated(shape, classes, widths, int(wide[1]) // 6, activation)
+    return None
+
+
+def _small(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """Convolutions down to 4×4 and two dense layers, with no BatchNorm. Two convolutions at 8×8."""
+    halvings = max(1, math.ceil(math.log2(max(shape[1:]) / 4)))
+    layers = [nn.Conv2d(shape.channels, 32, 3, padding=1), activation()]
+    for inputs in [32] + [64] * (halvings - 1):
+        layers += [nn.Conv2d(inputs, 64, 3, stride=2, padding=1), activation()]
+    features = 64 * math.prod(math.ceil(side / 2**halvings) for side in shape[1:])
+    dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
+    return nn.Sequential(*layers, *dense)
+
+
+def _resnet9(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """Shallow and quick to train: a labeller."""
+
+    def widen(inputs: int, outputs: int) -> list[nn.Module]:
+        return [ConvNorm(inputs, outputs), nn.MaxPool2d(2, ceil_mode=True), activation()]
+
+    return nn.Sequential(
+        ConvNorm(shape.channels, 32),
+        activation(),
+        *widen(32, 64),
+        Block(64, 64, 1, activation),
+        *widen(64, 128),
+        *widen(128, 256),
+        Block(256, 256, 1, activation),
+        *_head(256, classes),
+    )
+
+
+def _preactivated(
+    shape: Shape, classes: int, widths: list[int], depth: int, activation: Activation
+) -> nn.Module:
+    """PreAct ResNets, and the WideResNets of Zagoruyko and Komodakis 2016."""
+    return nn.Sequential(
+        _convolution(shape.channels, widths[0]),
+        *_stages(PreActBlock, widths, depth, activation),
+        nn.BatchNorm2d(widths[-1]),
+        activation(),
+        *_head(widths[-1], classes),
+    )
+
+
+def _stages(
+    block: type[Block | PreActBlock], widths: list[int], depth: int, activation: Activation
+) -> list[nn.Module]:
+    """`depth` blocks at each width after the stem's. All stages but the first halve the image."""
+    blocks: list[nn.Module] = []
+    for stage, (inputs, outputs) in enumerate(pairwise(widths)):
+        blocks.append(block(inputs, outputs, 2 if stage else 1, activation))
+        blocks += [block(outputs, outputs, 1, activation) for _ in range(depth - 1)]
+    return blocks
+
+
+def _head(features: int, classes: int) -> list[nn.Module]:
+    return [nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(features, classes)]
+
+
+def _convolution(inputs: int, outputs: int, size: int = 3, stride: int = 1) -> nn.Conv2d:
+    return nn.Conv2d(inputs, outputs, size, stride, padding=size // 2, bias=False)

@@ -1,0 +1,108 @@
+"""A network with its own preprocessing, and what is known about it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from proxygen.attacks.threat import Threat
+from proxygen.errors import Refused
+from proxygen.store.classes import Classes
+from proxygen.store.records import Shape
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    size: Sequence[int] | None = None  # the height and width that the network takes
+    crop_share: float = 1.0  # of the resized image, as in timm
+    interpolation: str = "bilinear"
+
+
+class Classifier(nn.Module):
+    """Maps N×C×H×W images in [0, 1] to logits."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        preprocessing: Preprocessing,
+        *,
+        name: str,
+        classes: Classes | None = None,
+        shape: Shape | None = None,
+        threat: Threat | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.preprocessing = network, preprocessing
+        self.name, self.classes, self.shape, self.threat = name, classes, shape, threat
+        # Outside code often calls `view`, which fails on channels-last tensors.
+        self.accepts_channels_last = True
+        self.gives_probabilities = False
+        self.noise_sigma: float | None = None  # of the noise that it was trained under
+        # Whatever, besides the weights, decides the output.
+        self.definition: Any = None
+        self.mean: Tensor
+        self.std: Tensor
+        self.order: Tensor | None
+        self.register_buffer("mean", torch.tensor(preprocessing.mean).view(-1, 1, 1), False)
+        self.register_buffer("std", torch.tensor(preprocessing.std).view(-1, 1, 1), False)
+        self.register_buffer("order", None, False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        inputs = (self._resized(images) - self.mean) / self.std
+        output = self.network(inputs if self.accepts_channels_last else inputs.contiguous())
+        logits: Tensor = (output[0] if isinstance(output, tuple | list) else output).float()
+        if self.gives_probabilities:
+            logits = logits.clamp_min(torch.finfo(torch.float32).tiny).log()
+        return logits if self.order is None else logits[:, self.order]
+
+    def _resized(self, images: Tensor) -> Tensor:
+        """Scale to cover the network's size, then crop the centre."""
+        if self.preprocessing.size is None:
+            return images
+        height, width = self.preprocessing.size
+        cover = [int(side / self.preprocessing.crop_share) for side in (height, width)]
+        scale = max(cover[0] / images.shape[2], cover[1] / images.shape[3])
+        size = [round(side * scale) for side in images.shape[2:]]
+        if scale != 1:
+            mode = self.preprocessing.interpolation
+            images = functional.interpolate(images, size, mode=mode, antialias=True)
+        top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
+        return images[:, :, top : top + height, left : left + width]
+
+    def input_area(self, shape: Shape) -> int:
+        """The pixels that the network works on for an image of this shape."""
+        return math.prod(self.preprocessing.size or shape[1:])
+
+    def inspect(self, images: Tensor, owner: str) -> Classes:
+        """Try a few of `owner`'s images, and learn what the network gives for them."""
+        shape = Shape(*images.shape[1:])
+        if self.shape and self.shape != shape:
+            raise Refused(
+                f"{self.name} takes images of size {self.shape}, but {owner} has {shape}. "
+                "Resize them with `proxygen import --size`, or use another classifier."
+            )
+        try:
+            with torch.no_grad():
+                output = self(images)
+        except Exception as error:  # the network may be anyone's code
+            raise Refused(f"{self.name} fails on images of size {shape}: {error!r}") from None
+        if output.ndim != 2 or len(output) != len(images) or output.shape[1] < 2:
+            raise Refused(f"{self.name} must give one logit a class, not {tuple(output.shape)}.")
+        if output.min() >= 0 and (output.sum(dim=1) - 1).abs().max() < 1e-3:
+            self.gives_probabilities = True
+        self.classes = self.classes or Classes(output.shape[1])
+        return self.classes
+
+    def reorder(self, classes: Classes, owner: str) -> None:
+        """From now on, give logits in the order of `owner`'s classes."""
+        assert self.classes, "inspect comes first"
+        order = classes.positions_in(self.classes, mine=owner, theirs=self.name)
+        if order != sorted(order):
+            self.order = torch.tensor(order, device=self.mean.device)
+        self.classes = classes

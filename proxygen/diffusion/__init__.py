@@ -1,0 +1,1 @@
+"""Pixel-space diffusion models: loading, sampling and training them."""

@@ -1,0 +1,58 @@
+"""A diffusers UNet made faster for sampling, by rewrites that leave its function unchanged."""
+
+import torch
+from diffusers import UNet2DModel
+from diffusers.models.upsampling import Upsample2D
+from torch import Tensor, nn
+
+
+class PlainUNet(nn.Module):
+    """Takes and returns bare tensors."""
+
+    def __init__(self, unet: UNet2DModel) -> None:
+        super().__init__()
+        self.unet = unet
+
+    def forward(self, x: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
+        output: Tensor = self.unet(x, timesteps, labels, return_dict=False)[0]
+        return output
+
+
+def for_sampling(unet: UNet2DModel) -> nn.Module:
+    """Rewrite the layers that are known here, in place, and leave the others as they are."""
+    for parent in list(unet.modules()):
+        for name, layer in parent.named_children():
+            if type(layer) is Upsample2D and _is_nearest_then_convolution(layer):
+                setattr(parent, name, _transposed_convolution(layer.conv))
+    return PlainUNet(unet).eval().requires_grad_(False)
+
+
+def _is_nearest_then_convolution(layer: Upsample2D) -> bool:
+    convolution = getattr(layer, "conv", None)
+    return (
+        layer.interpolate
+        and layer.norm is None
+        and type(convolution) is nn.Conv2d
+        and (convolution.kernel_size, convolution.padding) == ((3, 3), (1, 1))
+    )
+
+
+@torch.no_grad()
+def _transposed_convolution(convolution: nn.Conv2d) -> nn.Module:
+    """Doubling an image and convolving it 3×3 is one 4×4 transposed convolution, at 4/9 the work.
+
+    Taps that fall on copies of one pixel are added together.
+    """
+    fused = nn.utils.skip_init(
+        nn.ConvTranspose2d,
+        convolution.in_channels,
+        convolution.out_channels,
+        kernel_size=4,
+        stride=2,
+        padding=1,
+        bias=False,
+    )
+    taps = convolution.weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
+    fused.weight.copy_(torch.einsum("ay,oiyx,bx->ioab", taps, convolution.weight, taps))
+    fused.bias = convolution.bias
+    return fused

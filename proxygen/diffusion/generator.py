@@ -1,0 +1,162 @@
+"""A diffusion model in diffusers layout: reading one, and writing one."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import safetensors.torch
+import torch
+from diffusers import DDPMScheduler, UNet2DModel
+from numpy.typing import NDArray
+from safetensors import SafetensorError
+
+from proxygen import hub
+from proxygen.backend import weights_digest
+from proxygen.errors import Refused
+from proxygen.store import files
+from proxygen.store.classes import Classes
+from proxygen.store.folder import Folder
+from proxygen.store.records import Shape
+
+_WEIGHTS = "diffusion_pytorch_model.safetensors"
+_CLASS_NAMES = "classes.json"
+# What a scheduler says about the model, as opposed to a way of sampling it.
+_PROCESS_KEYS = (
+    *("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas"),
+    *("prediction_type", "variance_type", "clip_sample", "clip_sample_range"),
+    "rescale_betas_zero_snr",
+)
+
+
+@dataclass(frozen=True)
+class Generator:
+    unet: UNet2DModel
+    scheduler: DDPMScheduler
+    class_names: list[str] | None = None
+
+    @classmethod
+    def load(cls, reference: str, **overrides: Any) -> Self:
+        """Load a Hub id or a folder. `overrides` replace entries of the UNet's configuration."""
+        root = locate(reference)
+        unet_folder, unet_config = _config(root, "unet", "config.json")
+        _, scheduler_config = _config(root, "scheduler", "scheduler_config.json")
+        _require_pixel_ddpm(reference, root, unet_config, scheduler_config)
+        if not any(unet_folder.glob("*.safetensors")):
+            raise Refused(
+                f"{reference} has no safetensors weights, and proxygen loads no pickle. "
+                "Load it with diffusers and call save_pretrained."
+            )
+        try:
+            unet, report = UNet2DModel.from_pretrained(
+                unet_folder,
+                use_safetensors=True,
+                low_cpu_mem_usage=False,
+                output_loading_info=True,
+                **overrides,
+            )
+            process = {
+                key: scheduler_config[key] for key in _PROCESS_KEYS if key in scheduler_config
+            }
+            scheduler = DDPMScheduler(**process)
+        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
+            raise Refused(f"Cannot load {reference}: {error}") from None
+        if report["missing_keys"]:
+            raise Refused(
+                f"{reference} lacks weights, such as {sorted(report['missing_keys'])[0]}."
+            )
+        names = root / _CLASS_NAMES
+        return cls(
+            unet.float(), scheduler, json.loads(names.read_bytes()) if names.exists() else None
+        )
+
+    @property
+    def shape(self) -> Shape:
+        size = self.unet.config.sample_size
+        return Shape(
+            self.unet.config.in_channels, *([size, size] if isinstance(size, int) else size)
+        )
+
+    @property
+    def classes(self) -> Classes | None:
+        """What the model is conditioned on, if anything."""
+        count = self.unet.config.num_class_embeds
+        return Classes.from_json(count and (self.class_names or count))
+
+    @property
+    def learns_variance(self) -> bool:
+        return bool(self.unet.config.out_channels == 2 * self.unet.config.in_channels)
+
+    @property
+    def sigmas(self) -> NDArray[np.float64]:
+        """The noise level of each timestep."""
+        # A schedule that ends with no signal at all would have an infinite last level.
+        signal = np.cumprod(1 - self.scheduler.betas.double().numpy()).clip(min=2**-32)
+        return np.sqrt((1 - signal) / signal)
+
+    def digest(self) -> str:
+        """Stands for the weights and the noise process."""
+        return files.digest([weights_digest(self.unet), self._process(), self.class_names])
+
+    def _process(self) -> dict[str, Any]:
+        return {key: self.scheduler.config[key] for key in _PROCESS_KEYS}
+
+    def to_files(self, weights: dict[str, torch.Tensor]) -> dict[str, bytes]:
+        """The folder that `DDPMPipeline.save_pretrained` would write, with these weights."""
+        index = {
+            "_class_name": "DDPMPipeline",
+            "scheduler": ["diffusers", "DDPMScheduler"],
+            "unet": ["diffusers", "UNet2DModel"],
+        }
+        unet = json.loads(self.unet.to_json_string())
+        unet.pop("_name_or_path", None)
+        names = {_CLASS_NAMES: files.to_json(self.class_names)} if self.class_names else {}
+        return names | {
+            "model_index.json": files.to_json(index),
+            "scheduler/scheduler_config.json": self.scheduler.to_json_string().encode(),
+            "unet/config.json": files.to_json(unet),
+            f"unet/{_WEIGHTS}": safetensors.torch.save(weights, {"format": "pt"}),
+        }
+
+
+def locate(reference: str) -> Path:
+    path = Path(reference)
+    if not path.exists():
+        if reference.startswith(("/", ".")) or reference.count("/") != 1 or path.parent.is_dir():
+            raise Refused(f"{path} does not exist. Give a diffusers folder or a Hub id.")
+        return hub.fetch(reference)
+    if Folder.find(path):
+        folder = Folder.open(path, "fit generator")
+        folder.require_intact(folder.require_finished()[0])
+    return path
+
+
+def _config(root: Path, component: str, name: str) -> tuple[Path, dict[str, Any]]:
+    """A saved pipeline has a subfolder for each component; older repositories are flat."""
+    for folder in (root / component, root):
+        if (folder / name).is_file():
+            try:
+                return folder, json.loads((folder / name).read_bytes())
+            except ValueError as error:
+                raise Refused(f"{folder / name} is not valid JSON: {error}.") from None
+    raise Refused(f"{root} has no {component}/{name}. Give a model in diffusers layout.")
+
+
+def _require_pixel_ddpm(
+    reference: str, root: Path, unet: dict[str, Any], scheduler: dict[str, Any]
+) -> None:
+    channels = unet.get("in_channels", 3)
+    faults = {
+        "its network is not a UNet2DModel": unet.get("_class_name") != "UNet2DModel",
+        "it works on latents": (root / "vae").exists() or (root / "vqvae").exists(),
+        "its images have neither 1 nor 3 channels": channels not in (1, 3),
+        "its output does not fit its input": unet.get("out_channels", 3)
+        not in (channels, 2 * channels),
+        "its config has no sample_size": not unet.get("sample_size"),
+        "its classes are not an embedding table": unet.get("class_embed_type") is not None,
+        "its scheduler has no betas": not {"beta_schedule", "trained_betas"} & set(scheduler),
+    }
+    for fault, present in faults.items():
+        if present:
+            raise Refused(f"{reference} is not a pixel-space DDPM: {fault}.")

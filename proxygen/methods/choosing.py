@@ -1,0 +1,42 @@
+"""From --method and --option to a method."""
+
+import importlib
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+from proxygen.errors import Refused
+from proxygen.methods.method import Method
+from proxygen.plugins import users_code
+from proxygen.settings.base import suggest
+from proxygen.settings.training import METHODS
+
+
+def choose_method(name: str, options: Mapping[str, object]) -> Method:
+    kind = _method_class(name)
+    if options and not kind.names():
+        raise Refused(f"--method {name} has no options. Leave out --option.")
+    try:
+        return kind.from_mapping(options)
+    except Refused as refusal:
+        raise Refused(f"In the options of --method {name}: {refusal}") from None
+
+
+def _method_class(name: str) -> type[Method]:
+    file, _, attribute = name.rpartition(":")
+    if file.endswith(".py"):
+        with users_code(Path(file), attribute) as kind:
+            if not issubclass(kind, Method):
+                raise TypeError("it must be a subclass of proxygen.Method")
+            return kind
+    if name in METHODS:
+        importlib.import_module(f"proxygen.methods.{name.replace('-', '_')}")
+    known = {vars(kind)["name"]: kind for kind in _descendants(Method) if "name" in vars(kind)}
+    if name not in known:
+        raise Refused(f"Unknown --method {name!r}. {suggest(name, sorted({*METHODS, *known}))}")
+    return known[name]
+
+
+def _descendants(kind: type[Method]) -> Iterator[type[Method]]:
+    for child in kind.__subclasses__():
+        yield child
+        yield from _descendants(child)

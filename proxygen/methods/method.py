@@ -1,0 +1,115 @@
+"""What a training method is, and what it is given to work with."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, ClassVar
+
+from torch import Tensor
+from torch.nn import functional
+
+from proxygen.attacks.gradient import Objective, ascend, input_gradient, wrong_class_odds
+from proxygen.attacks.threat import Threat
+from proxygen.backend import Backend, Network
+from proxygen.classifiers.classifier import Classifier
+from proxygen.classifiers.frozen import FrozenCopy
+from proxygen.methods.batch import Batch
+from proxygen.settings.base import Settings
+
+
+@dataclass
+class Learner:
+    """The classifier in training. Call it for logits that carry gradients to its weights."""
+
+    model: Classifier
+    backend: Backend
+    full_threat: Threat = field(default_factory=lambda: Threat("linf", 0.0))
+    eps_warmup: float = 0.0
+    attack_steps: int = 10
+    attack_in_train_mode: bool = False
+    label_smoothing: float = 0.0
+    sources: list[Network] = field(default_factory=list)  # the --frozen models
+    real_count: int = 0
+    batch_size: int = 0
+    progress: float = 0.0  # the share of the run that this step completes
+    # Saved in checkpoints. It must be equal on all ranks, and be updated in place.
+    state: dict[str, Tensor] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        self._network = self.backend.prepare(self.model)
+
+    def __call__(self, images: Tensor) -> Tensor:
+        return self._network(images)
+
+    @property
+    def threat(self) -> Threat:
+        """The threat model at this step of its warm-up."""
+        if self.progress >= self.eps_warmup:
+            return self.full_threat
+        return replace(self.full_threat, eps=self.full_threat.eps * self.progress / self.eps_warmup)
+
+    @cached_property
+    def _frozen(self) -> FrozenCopy:
+        return FrozenCopy(self.model, self.backend, training=self.attack_in_train_mode)
+
+    def frozen(self) -> Network:
+        """The network to attack: the present weights, with no gradients for them. Once a step."""
+        self._frozen.refresh()
+        return self._frozen
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor) -> Tensor:
+        """For each image."""
+        return functional.cross_entropy(
+            logits, labels, reduction="none", label_smoothing=self.label_smoothing
+        )
+
+    def pgd(self, batch: Batch) -> Tensor:
+        """PGD examples from a uniform start."""
+        start = self.threat.start(batch.images, batch)
+        objective = wrong_class_odds(batch.labels)
+        return ascend(self.frozen(), batch.images, start, objective, self.threat, self.attack_steps)
+
+    def step_from(
+        self,
+        start: Tensor,
+        batch: Batch,
+        network: Network,
+        objective: Objective | None = None,
+        *,
+        length: float = 1.0,
+    ) -> Tensor:
+        """One step of `length` · ε, projected. From the clean images, that is FGSM."""
+        gradient, _ = input_gradient(network, start, objective or wrong_class_odds(batch.labels))
+        step = length * self.threat.eps * self.threat.steepest(gradient)
+        return self.threat.project(start + step, batch.images)
+
+
+class Method(Settings, ABC):
+    """Subclass this with `setting` fields for its options, and write `gradients`."""
+
+    # The name that --method takes. A subclass that sets one can be chosen from Python by it.
+    name: ClassVar[str] = ""
+    # Whether the authors defined it for L2 as well as L∞.
+    supports_l2: ClassVar[bool] = True
+    # Whether validation attacks. If so, the best checkpoint is the most robust one.
+    adversarial: ClassVar[bool] = True
+    # Whether it differentiates a gradient, which compiled networks cannot do.
+    second_order: ClassVar[bool] = False
+    # The authors' choices for settings of the loop that the user leaves open.
+    recipe: ClassVar[dict[str, Any]] = {}
+
+    @property
+    def steps_per_batch(self) -> int:
+        """How many times `gradients` yields."""
+        return 1
+
+    def start(self, learner: Learner) -> None:
+        """Put the method's own tensors in `learner.state`. A resumed run then overwrites them."""
+
+    @abstractmethod
+    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+        """Call `backward` as needed, and yield the loss once for each optimiser step."""
+
+    def validated(self, learner: Learner, accuracy: float) -> None:
+        """Called after each validation, with the accuracy that chooses the best checkpoint."""

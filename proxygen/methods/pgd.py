@@ -1,0 +1,15 @@
+from collections.abc import Iterator
+
+from torch import Tensor
+
+from proxygen.methods.batch import Batch
+from proxygen.methods.method import Learner, Method
+
+
+class PGD(Method):
+    """Madry et al. 2018: cross-entropy on PGD examples."""
+
+    name = "pgd"
+
+    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+        yield batch.backward(learner.cross_entropy(learner(learner.pgd(batch)), batch.labels))

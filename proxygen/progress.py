@@ -1,0 +1,67 @@
+"""Progress with rate and time left: a bar on a terminal, plain lines in a log."""
+
+import logging
+import os
+import sys
+import time
+from typing import Self
+
+from tqdm import tqdm
+
+log = logging.getLogger("proxygen")
+
+SECONDS_BETWEEN_LINES = 15
+
+
+class Progress:
+    def __init__(self, title: str, total: int, unit: str, *, done: int = 0) -> None:
+        self.title, self.total, self.unit = title, total, unit
+        self.done = self.done_at_start = self.done_at_line = done
+        self.note = ""
+        self.start = self.last_line = time.monotonic()
+        self.bar = tqdm(
+            desc=title,
+            total=total,
+            initial=done,
+            unit=f" {unit}",
+            dynamic_ncols=True,
+            delay=0.5,
+            disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        if self.bar.disable and self.done > self.done_at_line:
+            self._log_line()
+        self.bar.close()
+
+    def advance(self, amount: int) -> None:
+        self.done += amount
+        if not self.bar.disable:
+            self.bar.set_postfix_str(self.note, refresh=False)
+            self.bar.update(amount)
+        elif time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES:
+            self._log_line()
+
+    def _log_line(self) -> None:
+        self.last_line, self.done_at_line = time.monotonic(), self.done
+        rate = (self.done - self.done_at_start) / (self.last_line - self.start)
+        parts = [f"{self.title}: {self.done:,}/{self.total:,} {self.unit}", f"{rate:,.2f}/s"]
+        if rate and self.done < self.total:
+            parts.append(f"{tqdm.format_interval((self.total - self.done) / rate)} left")
+        log.info(", ".join([*parts, self.note] if self.note else parts))
+
+
+class _AboveBars(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
+        tqdm.write(level + record.getMessage(), file=sys.stderr)
+
+
+def log_to_stderr() -> None:
+    """Under torchrun only the first rank reports progress, and all report trouble."""
+    log.addHandler(_AboveBars())
+    log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
+    log.propagate = False

@@ -1,0 +1,1 @@
+"""Judging synthetic images and models."""

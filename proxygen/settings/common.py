@@ -1,0 +1,57 @@
+"""Settings that several commands share."""
+
+from pathlib import Path
+from typing import Literal
+
+from proxygen.errors import Refused
+from proxygen.settings.base import Settings, setting
+
+Norm = Literal["linf", "l2"]
+
+DATA_HELP = "Real images: a dataset's name, or a path in any form that `import` reads."
+CLASSIFIER_HELP = "A folder that proxygen wrote, hf-hub:ID, local-dir:PATH or file.py:function."
+
+
+class WritesFolder(Settings):
+    out: Path = setting("The folder to write, or to finish.")
+
+
+class Seeded(Settings):
+    seed: int = setting("Fixes every random choice.", default=0, at_least=0, below=2**63)
+
+
+class Sharded(Settings):
+    worker: str | None = setting(
+        "I/N: do the share of worker I of N, counting from 0. "
+        "Default: from torchrun, a Slurm array or an Indexed Job.",
+        default=None,
+    )
+
+
+class OnDevice(Settings):
+    device: str | None = setting("cpu, cuda or cuda:N. Default: a GPU if any.", default=None)
+
+
+class Accelerated(OnDevice):
+    precision: Literal["float32", "float16", "bfloat16"] | None = setting(
+        "Arithmetic inside the networks. Default: half on a GPU, float32 on a CPU.", default=None
+    )
+    compile: bool | None = setting(
+        "Use torch.compile. Default: on a GPU, for a job long enough to repay it.", default=None
+    )
+
+
+class Batched(Settings):
+    batch_size: int | None = setting(
+        "Images a pass. Default: sized to the device.", default=None, at_least=1
+    )
+
+
+def check_eps(norm: Norm, eps: float) -> None:
+    if eps < 0:
+        raise Refused(f"A radius must be at least 0, not {eps:g}.")
+    if norm == "linf" and eps >= 1:
+        raise Refused(
+            f"--eps {eps:g} covers every image: pixels are scaled to [0, 1]. "
+            f"Did you mean --eps {eps:g}/255?"
+        )

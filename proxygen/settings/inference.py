@@ -1,0 +1,86 @@
+"""Settings of the commands that run a finished network."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from proxygen.errors import Refused
+from proxygen.settings.base import setting
+from proxygen.settings.common import (
+    CLASSIFIER_HELP,
+    DATA_HELP,
+    Accelerated,
+    Batched,
+    Norm,
+    OnDevice,
+    Seeded,
+    Sharded,
+    WritesFolder,
+)
+
+
+class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
+    """Draw images from a diffusion model into WebDataset shards."""
+
+    model: str = setting("A Hub id, or a folder in diffusers layout.")
+    count: int = setting("Images in all. Raise it to extend a pool.", at_least=1, at_most=10**9)
+    sampler: Literal["dpm++", "unipc", "ddim", "ddpm"] = setting("The sampler.", default="dpm++")
+    steps: int | None = setting(
+        "Evaluations an image. Default: 20; 50 for ddim; all of the model's for ddpm.",
+        default=None,
+        at_least=1,
+    )
+    spacing: Literal["quadratic", "karras", "linear"] = setting(
+        "How the steps are spread over the noise levels.", default="quadratic"
+    )
+    shard_size: int | None = setting(
+        "Images a shard. Default: 10,000, or fewer if they are large.", default=None, at_least=1
+    )
+
+
+class Label(Sharded, Accelerated, Batched, WritesFolder):
+    """Score images with one or more classifiers."""
+
+    images: str = setting("Samples, or any form that `import` reads.", positional=True)
+    classifier: Sequence[str] = setting(f"{CLASSIFIER_HELP} Give it once for each.")
+    data: str | None = setting("Real images on which to check each classifier first.", default=None)
+
+    def check(self) -> None:
+        super().check()
+        if not self.classifier:
+            raise Refused("Give at least one --classifier.")
+
+
+class Testing(Sharded, OnDevice, Batched, Seeded):
+    model: str = setting(CLASSIFIER_HELP, positional=True)
+    data: str = setting(DATA_HELP)
+    count: int | None = setting("Test images. Default: all.", default=None, at_least=1)
+    out: Path | None = setting("A folder for per-image results, and for resuming.", default=None)
+    shard_size: int = setting("Images whose results are saved together.", default=500, at_least=1)
+
+
+class Evaluate(Testing):
+    """Measure clean and robust accuracy on the test split, in float32."""
+
+    attack: Literal["autoattack", "pgd", "ifgsm", "fgsm"] = setting(
+        "The attack.", default="autoattack"
+    )
+    norm: Norm | None = setting("Default: the one the model was trained for.", default=None)
+    eps: float | None = setting(
+        "The radius, such as 8/255. Default: the one the model was trained for.",
+        default=None,
+        at_least=0,
+    )
+    attack_steps: int = setting("Steps of pgd and ifgsm.", default=50, at_least=1)
+    restarts: int = setting("Random starts of pgd.", default=1, at_least=1)
+    curve: Sequence[float] = setting("Another radius to measure. May be repeated.", default=())
+
+
+class Certify(Testing):
+    """Certify L2 accuracy on the test split by randomised smoothing."""
+
+    sigma: float | None = setting(
+        "The noise's spread. Default: the one the model was trained with.", default=None, above=0
+    )
+    draws: int = setting("Noisy copies of each image.", default=100_000, at_least=1)
+    alpha: float = setting("The chance of a wrong certificate.", default=0.001, above=0, below=1)

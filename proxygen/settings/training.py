@@ -1,0 +1,130 @@
+"""Settings of the commands that train. Those left at None are chosen from the data."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from proxygen.errors import Refused
+from proxygen.settings.base import setting
+from proxygen.settings.common import DATA_HELP, Accelerated, Norm, Seeded, WritesFolder, check_eps
+
+METHODS = (
+    *("pgd", "trades", "mart", "natural", "fgsm", "fast", "free", "yopo", "gradalign"),
+    *("curriculum", "adaptive-eps", "ensemble", "dropout-schedule", "inner-interval"),
+    *("atda", "sat", "curvature", "smoothing"),
+)
+
+
+class Training(Accelerated, Seeded, WritesFolder):
+    steps: int | None = setting("Optimiser steps.", default=None, at_least=0)
+    batch_size: int | None = setting("Images a step, over all GPUs.", default=None, at_least=2)
+    optimizer: Literal["sgd", "nesterov", "adamw"] | None = setting("The optimiser.", default=None)
+    lr: float | None = setting("The peak learning rate.", default=None, above=0)
+    weight_decay: float | None = setting("Weight decay.", default=None, at_least=0)
+    decay_norms: bool = setting("Decay biases and normalisation weights too.", default=True)
+    schedule: Literal["cosine", "linear", "constant"] | None = setting(
+        "How the learning rate falls after the warm-up.", default=None
+    )
+    warmup: float | None = setting(
+        "The share of steps in which the learning rate rises.", default=None, at_least=0, below=1
+    )
+    average: float = setting(
+        "Decay of the weights' moving average; 0 for none.", default=0.995, at_least=0, below=1
+    )
+    flip: bool | None = setting(
+        "Mirror images at random. Default: those over 16 pixels a side.", default=None
+    )
+    checkpoint_every: int | None = setting(
+        "Steps between checkpoints, of which there is also one every five minutes.",
+        default=None,
+        at_least=1,
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.precision == "float16":
+            raise Refused("Gradients underflow in float16. Train with --precision bfloat16.")
+
+
+class FitGenerator(Training):
+    """Train a diffusion model on real images."""
+
+    data: str = setting(DATA_HELP)
+    init: str | None = setting("Start from this Hub id or diffusers folder.", default=None)
+    conditional: bool = setting("Condition on the class.", default=False)
+    width: int | None = setting(
+        "Channels of a new UNet's first level, a multiple of 8.", default=None, at_least=8
+    )
+    dropout: float = setting("Dropout in the UNet's blocks.", default=0.1, at_least=0, below=1)
+
+    def check(self) -> None:
+        super().check()
+        if self.width and (self.init or self.width % 8):
+            raise Refused("--width must be a multiple of 8, and cannot be combined with --init.")
+
+
+class ClassifierTraining(Training):
+    arch: str | None = setting(
+        "small, resnet9, resnet18, preact-resnet18 or wrn-D-K, each also with -silu; or timm:NAME.",
+        default=None,
+    )
+    crop: int | None = setting(
+        "Shift images by up to this many pixels. Default: 1/8 of a side over 16 pixels.",
+        default=None,
+        at_least=0,
+    )
+    label_smoothing: float = setting("Label smoothing.", default=0.0, at_least=0, below=1)
+    validate_every: int | None = setting("Steps between validations.", default=None, at_least=1)
+    validation_count: int = setting(
+        "The most held-out images that a validation uses.", default=1000, at_least=1
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.steps == 0:
+            raise Refused("--steps must be at least 1, not 0.")
+
+
+class FitClassifier(ClassifierTraining):
+    """Train a labeller on real images."""
+
+    data: str = setting(DATA_HELP)
+
+
+class Train(ClassifierTraining):
+    """Train a robust classifier on real and synthetic images."""
+
+    real: str = setting(DATA_HELP)
+    synthetic: Sequence[str] = setting("Labelled synthetic images. May be repeated.", default=())
+    synthetic_fraction: float = setting(
+        "Their share of each batch.", default=0.5, at_least=0, at_most=1
+    )
+    gamma: float | None = setting(
+        "The weight of the loss on real images. Default: their share of the batch.",
+        default=None,
+        at_least=0,
+        at_most=1,
+    )
+    augment_synthetic: bool = setting("Crop and flip synthetic images too.", default=True)
+    method: str = setting(f"{', '.join(METHODS)}, or file.py:Class.", default="pgd")
+    option: Mapping[str, object] | None = setting(
+        "KEY=VALUE: one of the method's own settings. May be repeated.", default=None
+    )
+    frozen: Sequence[str] = setting("A source model for `ensemble`. May be repeated.", default=())
+    norm: Norm = setting("The threat model's norm.", default="linf")
+    eps: float | None = setting(
+        "Its radius, in pixels scaled to [0, 1]. Default: 8/255 for linf, 0.5 for l2.",
+        default=None,
+        above=0,
+    )
+    eps_warmup: float = setting(
+        "The share of steps in which ε rises from zero.", default=0.0, at_least=0, at_most=1
+    )
+    attack_steps: int = setting("Steps of a multi-step training attack.", default=10, at_least=1)
+    attack_mode: Literal["eval", "train"] = setting(
+        "The mode of BatchNorm and dropout during that attack.", default="eval"
+    )
+
+    def check(self) -> None:
+        super().check()
+        if self.eps:
+            check_eps(self.norm, self.eps)

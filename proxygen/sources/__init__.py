@@ -1,0 +1,1 @@
+"""Datasets in other people's formats: one reader a format, and their conversion to shards."""

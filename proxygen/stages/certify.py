@@ -1,0 +1,84 @@
+"""`proxygen certify`"""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from proxygen.attacks.certifying import ABSTAINED, Smoothed
+from proxygen.attacks.examining import Exam
+from proxygen.errors import Refused
+from proxygen.noise import derive_seed
+from proxygen.quality.intervals import wilson, with_interval
+from proxygen.quality.trial import Trial
+from proxygen.settings.base import stage
+from proxygen.settings.inference import Certify
+from proxygen.tables import table
+
+# In units of σ. With 100,000 draws, no radius can pass 3.8.
+_RADII = (0, 0.5, 1, 1.5, 2, 2.5, 3, 3.5)
+
+
+@dataclass(frozen=True)
+class Certified:
+    sigma: float
+    complete: bool = False  # until every worker is done, nothing below is filled in
+    count: int = 0
+    abstained: int = 0
+    mean_radius: float = 0.0  # with 0 for each image that is wrong or abstained on
+    curve: list[dict[str, Any]] = field(default_factory=list)  # radius, accuracy, interval
+
+    def __str__(self) -> str:
+        if not self.complete:
+            return "This worker's shards are done. Run again when the others are, for the result."
+        rows = [
+            [f"{row['radius']:g}", with_interval(row["accuracy"], row["interval"])]
+            for row in self.curve
+        ]
+        return (
+            f"{table(['L2 radius', 'certified accuracy'], rows)}\nmean radius {self.mean_radius:.3f} "
+            f"on {self.count:,} images, {self.abstained:,} abstained on; σ = {self.sigma:g}"
+        )
+
+
+@stage(Certify)
+def certify(settings: Certify) -> Certified:
+    trial = Trial(settings, rows=settings.draws)
+    sigma = settings.sigma or trial.model.noise_sigma
+    if not sigma:
+        raise Refused(f"{settings.model} was not trained with --method smoothing. Give --sigma.")
+    smoothed = Smoothed(trial.network, trial.batcher, trial.classes.count, sigma)
+
+    def measure(exam: Exam) -> dict[str, Any]:
+        certificates = [
+            smoothed.certify(
+                image, seed=derive_seed(settings.seed, number), **settings.pick("draws", "alpha")
+            )
+            for image, number in zip(
+                trial.backend.images(exam.pixels), exam.numbers.tolist(), strict=True
+            )
+        ]
+        predictions, radii = zip(*certificates, strict=True)
+        return {"prediction": np.array(predictions), "radius": np.array(radii)}
+
+    results = trial.run("certify", {"sigma": sigma, **settings.pick("draws", "alpha")}, measure)
+    if results is None:
+        return Certified(sigma)
+    labels, predictions, radii = (
+        results[name].to_numpy() for name in ("label", "prediction", "radius")
+    )
+    correct, count = predictions == labels, len(results)
+    hits = {
+        sigma * multiple: int(np.sum(correct & (radii >= sigma * multiple))) for multiple in _RADII
+    }
+    return Certified(
+        sigma,
+        complete=True,
+        count=count,
+        abstained=int(np.sum(predictions == ABSTAINED)),
+        mean_radius=float(np.mean(radii * correct)),
+        curve=[
+            {"radius": radius, "accuracy": n / count, "interval": wilson(n, count)}
+            for radius, n in hits.items()
+        ],
+    )

@@ -1,0 +1,194 @@
+"""`proxygen evaluate`"""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from proxygen.attacks.examining import MISCLASSIFIED, UNBROKEN, Exam
+from proxygen.attacks.suites import Suite, autoattack_suite, gradient_suite
+from proxygen.attacks.threat import Threat
+from proxygen.errors import Refused
+from proxygen.progress import log
+from proxygen.quality.intervals import wilson, with_interval
+from proxygen.quality.trial import Trial
+from proxygen.settings.base import stage
+from proxygen.settings.common import check_eps
+from proxygen.settings.inference import Evaluate
+from proxygen.store.splits import copies
+from proxygen.tables import table
+
+# The share of images above which AutoAttack's authors take Square's successes as a warning.
+_SQUARE_ALARM = 0.002
+_MAX_CLASSES_SHOWN = 20
+
+
+@dataclass(frozen=True)
+class Evaluated:
+    suite: str
+    norm: str
+    eps: float
+    complete: bool = False  # until every worker is done, nothing below is filled in
+    count: int = 0
+    clean_accuracy: float = 0.0
+    robust_accuracy: float = 0.0
+    clean_interval: tuple[float, float] = (0.0, 1.0)
+    robust_interval: tuple[float, float] = (0.0, 1.0)
+    after_attack: dict[str, float] = field(default_factory=dict)
+    by_class: dict[str, dict[str, float]] = field(default_factory=dict)
+    curve: list[dict[str, float]] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def __str__(self) -> str:
+        if not self.complete:
+            return "This worker's shards are done. Run again when the others are, for the result."
+        parts = []
+        if len(self.by_class) <= _MAX_CLASSES_SHOWN:
+            rows = [
+                [
+                    name,
+                    row["count"],
+                    f"{row['clean_accuracy']:.1%}",
+                    f"{row['robust_accuracy']:.1%}",
+                ]
+                for name, row in self.by_class.items()
+            ]
+            parts.append(table(["class", "images", "clean", "robust"], rows))
+        if len(self.after_attack) > 1:
+            steps = [[name, f"{accuracy:.1%}"] for name, accuracy in self.after_attack.items()]
+            parts.append(table(["after", "robust"], steps))
+        if self.curve:
+            points = [[f"{row['eps']:.4g}", f"{row['robust_accuracy']:.1%}"] for row in self.curve]
+            parts.append(table(["ε", "robust"], points))
+        return "\n\n".join([*parts, self.headline()])
+
+    def headline(self) -> str:
+        return (
+            f"clean {with_interval(self.clean_accuracy, self.clean_interval)}, "
+            f"robust {with_interval(self.robust_accuracy, self.robust_interval)} "
+            f"on {self.count:,} images; {self.suite}, {self.norm} ε = {self.eps:.4g}"
+        )
+
+
+@stage(Evaluate)
+def evaluate(settings: Evaluate) -> Evaluated:
+    trial = Trial(settings)
+    threat = _threat(settings, trial.model.threat)
+    radii = sorted({*settings.curve, threat.eps}) if settings.curve else []
+    for radius in [threat.eps, *radii]:
+        check_eps(threat.norm, radius)
+    suite = _suite(settings, trial, threat)
+
+    def measure(exam: Exam) -> dict[str, Any]:
+        predictions, flat = exam.predictions(), exam.zero_gradients()
+        broken_by = exam.broken_by(suite, threat, predictions)
+        columns = {
+            "prediction": predictions,
+            "broken_by": pa.array(broken_by, pa.string(), mask=broken_by == UNBROKEN),
+            "zero_gradient": flat,
+            "unsteady": exam.predictions() != predictions,
+        }
+        # What a smaller ball breaks, a larger one does too, so it is not attacked again.
+        standing = predictions
+        for radius in radii:
+            other = Threat(threat.norm, radius)
+            verdicts = (
+                broken_by
+                if other == threat
+                else exam.broken_by(_suite(settings, trial, other), other, standing)
+            )
+            standing = np.where(verdicts == UNBROKEN, standing, -1)
+            columns[f"robust_at_{radius!r}"] = standing == exam.labels
+        return columns
+
+    results = trial.run(
+        "evaluate", {"attack": suite.name, **asdict(threat), "curve": radii}, measure
+    )
+    if results is None:
+        return Evaluated(suite.name, threat.norm, threat.eps)
+    return _summary(results, trial, suite, threat, radii)
+
+
+def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
+    norm = settings.norm or (trained.norm if trained else "linf")
+    if settings.eps is not None:
+        return Threat(norm, settings.eps)
+    if trained and trained.norm == norm:
+        return trained
+    raise Refused(
+        f"{settings.model} was not trained for an {norm} radius. Give one, as in --eps 8/255."
+    )
+
+
+def _suite(settings: Evaluate, trial: Trial, threat: Threat) -> Suite:
+    if settings.attack == "autoattack":
+        return autoattack_suite(trial.network, threat, trial.classes.count, settings.seed)
+    return gradient_suite(
+        settings.attack,
+        trial.network,
+        threat,
+        steps=settings.attack_steps,
+        restarts=settings.restarts,
+        seed=settings.seed,
+    )
+
+
+def _summary(
+    results: pa.Table, trial: Trial, suite: Suite, threat: Threat, radii: list[float]
+) -> Evaluated:
+    count, labels = len(results), results["label"].to_numpy()
+    broken_by = results["broken_by"].fill_null(UNBROKEN).to_numpy()
+    clean, robust = broken_by != MISCLASSIFIED, broken_by == UNBROKEN
+    names = list(suite.attacks)
+    warnings = _warnings(results, broken_by, trial)
+    for warning in warnings:
+        log.warning(warning)
+    return Evaluated(
+        suite.name,
+        threat.norm,
+        threat.eps,
+        complete=True,
+        count=count,
+        clean_accuracy=float(clean.mean()),
+        robust_accuracy=float(robust.mean()),
+        clean_interval=wilson(int(clean.sum()), count),
+        robust_interval=wilson(int(robust.sum()), count),
+        after_attack={
+            name: float(np.isin(broken_by, [UNBROKEN, *names[position + 1 :]]).mean())
+            for position, name in enumerate(names)
+        },
+        by_class={
+            trial.classes.titles[label]: {
+                "count": int(np.sum(labels == label)),
+                "clean_accuracy": float(clean[labels == label].mean()),
+                "robust_accuracy": float(robust[labels == label].mean()),
+            }
+            for label in np.unique(labels)
+        },
+        curve=[
+            {
+                "eps": radius,
+                "robust_accuracy": float(results[f"robust_at_{radius!r}"].to_numpy().mean()),
+            }
+            for radius in radii
+        ],
+        warnings=warnings,
+    )
+
+
+def _warnings(results: pa.Table, broken_by: np.ndarray, trial: Trial) -> list[str]:
+    """Reasons to think that the model is less robust than the figure says."""
+    masked = "Gradients may be masked, and robust accuracy too high"
+    warnings = []
+    if (by_square := np.sum(broken_by == "square")) > _SQUARE_ALARM * len(results):
+        warnings.append(f"{masked}: Square broke {by_square:,} images that gradients did not.")
+    if flat := np.sum(results["zero_gradient"].to_numpy()):
+        warnings.append(f"{masked}: the gradient is zero on {flat:,} images.")
+    if unsteady := np.sum(results["unsteady"].to_numpy()):
+        warnings.append(
+            f"{masked}: the model is random, and changed its class on {unsteady:,} images."
+        )
+    if copied := copies(trial.test, trial.data.train):
+        warnings.append(f"Test images that are copies of training images: {len(copied):,}.")
+    return warnings

@@ -1,0 +1,138 @@
+"""`proxygen export`"""
+
+import json
+import zipfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from numpy.lib import format as npy
+
+from proxygen.errors import Refused
+from proxygen.progress import Progress
+from proxygen.settings.base import stage
+from proxygen.settings.data import Export
+from proxygen.sources.opening import open_images
+from proxygen.store import files
+from proxygen.store.background import prefetched
+from proxygen.store.dataset import Dataset
+
+# Each format has a place for the digest of what it was made from.
+_MARK = b"proxygen"
+
+
+@dataclass(frozen=True)
+class Exported:
+    out: str
+    count: int | None  # of a dataset's images
+    classes: list[str] | None  # in the order of their numbers
+
+    def __str__(self) -> str:
+        return f"{self.out}: " + (
+            "a classifier" if self.count is None else f"{self.count:,} images"
+        )
+
+
+@stage(Export)
+def export(settings: Export) -> Exported:
+    if settings.out.suffix == ".pt2":
+        # Only this branch needs torch, which takes longer to load than most exports do.
+        from proxygen.classifiers.exporting import write_program
+        from proxygen.classifiers.loading import classifier_digest, load_classifier
+
+        model = load_classifier(settings.dir)
+        _write_once(settings.out, classifier_digest(model), partial(write_program, model))
+        return Exported(str(settings.out), None, model.classes and model.classes.titles)
+
+    dataset = open_images(settings.dir)
+    write = _write_npz if settings.out.suffix == ".npz" else _write_parquet
+    _write_once(settings.out, dataset.digest, partial(write, dataset))
+    return Exported(str(settings.out), len(dataset), dataset.classes and dataset.classes.titles)
+
+
+def _write_once(out: Path, digest: str, write: Callable[[Path], None]) -> None:
+    """Write the file whole or not at all, and never over a different one."""
+    if out.exists():
+        if _mark_of(out) != digest.encode():
+            raise Refused(
+                f"{out} exists and holds something else. Remove it, or give another --out."
+            )
+        return
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with files.replacing(out) as partial_file:
+        write(partial_file)
+        if out.suffix != ".parquet":
+            with zipfile.ZipFile(partial_file, "a") as archive:
+                archive.comment = digest.encode()
+
+
+def _mark_of(path: Path) -> bytes | None:
+    try:
+        if path.suffix == ".parquet":
+            return (pq.read_schema(path).metadata or {}).get(_MARK)
+        with zipfile.ZipFile(path) as archive:
+            return archive.comment
+    except (pa.ArrowException, zipfile.BadZipFile):
+        return None
+
+
+def _write_npz(dataset: Dataset, path: Path) -> None:
+    channels, height, width = dataset.shape
+    with (
+        zipfile.ZipFile(path, "w") as archive,
+        Progress("export", len(dataset), "images") as progress,
+    ):
+
+        def member(name: str, dtype: type, *shape: int) -> IO[bytes]:
+            file = archive.open(zipfile.ZipInfo(f"{name}.npy"), "w", force_zip64=True)
+            header = {
+                "descr": np.dtype(dtype).str,
+                "fortran_order": False,
+                "shape": (len(dataset), *shape),
+            }
+            npy.write_array_header_1_0(file, header)
+            return file
+
+        with member("image", np.uint8, height, width, channels) as file:
+            for pixels, _ in prefetched(dataset.read, dataset.shards):
+                file.write(pixels.ravel().data)
+                progress.advance(len(pixels))
+        if dataset.classes:
+            with member("label", np.int64) as file:
+                for shard in dataset.shards:
+                    file.write(dataset.column(shard, "label").tobytes())
+
+
+def _write_parquet(dataset: Dataset, path: Path) -> None:
+    """The layout of a Hugging Face image dataset. The shards' PNG files go in as they are."""
+    fields = [("image", pa.struct([("bytes", pa.binary()), ("path", pa.string())]))]
+    features: dict[str, object] = {"image": {"_type": "Image"}}
+    if dataset.classes:
+        fields.append(("label", pa.int64()))
+        if dataset.classes.names:
+            features["label"] = {"names": dataset.classes.titles, "_type": "ClassLabel"}
+    metadata = {"huggingface": json.dumps({"info": {"features": features}}), _MARK: dataset.digest}
+    schema = pa.schema(fields, metadata)
+
+    with (
+        pq.ParquetWriter(path, schema, use_dictionary=False, write_statistics=False) as writer,
+        Progress("export", len(dataset), "images") as progress,
+    ):
+        for shard, records in zip(
+            dataset.shards, prefetched(dataset.records, dataset.shards), strict=True
+        ):
+            pngs = np.ascontiguousarray(dataset.layout.pngs(records))
+            fixed = pa.Array.from_buffers(
+                pa.binary(pngs.shape[1]), len(pngs), [None, pa.py_buffer(pngs)]
+            )
+            image = [fixed.cast(pa.binary()), pa.nulls(len(pngs), pa.string())]
+            columns = [pa.StructArray.from_arrays(image, ["bytes", "path"])]
+            if dataset.classes:
+                columns.append(pa.array(dataset.column(shard, "label")))
+            writer.write_table(pa.table(columns, schema=schema), row_group_size=1000)
+            progress.advance(len(pngs))

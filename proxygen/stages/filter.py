@@ -1,0 +1,172 @@
+"""`proxygen filter`"""
+
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from proxygen.errors import Refused
+from proxygen.progress import Progress, log
+from proxygen.quality.selection import KEPT, REASONS, Rule, tally
+from proxygen.settings.base import stage
+from proxygen.settings.data import Filter
+from proxygen.sources.opening import open_images
+from proxygen.store import files
+from proxygen.store.background import Publisher, prefetched
+from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_timm_index
+from proxygen.store.folder import Folder, Part
+from proxygen.store.labels import Labels
+from proxygen.store.records import Images
+from proxygen.store.workers import Worker
+from proxygen.tables import table
+
+_DRY_RUN_THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
+
+
+@dataclass(frozen=True)
+class Filtered:
+    out: str
+    count: int  # kept
+    complete: bool
+    dropped: dict[str, int]  # by reason
+    by_class: dict[str, dict[str, int]]
+
+    def __str__(self) -> str:
+        columns = ["kept", *(reason for reason, count in self.dropped.items() if count)]
+        totals = {"kept": self.count, **self.dropped}
+        rows = [*self.by_class.items(), ("all", totals)]
+        counts = table(["class", *columns], [[name, *map(row.get, columns)] for name, row in rows])
+        share = self.count / max(1, sum(totals.values()))
+        summary = f"{self.out}: kept {self.count:,} of {sum(totals.values()):,} ({share:.1%})"
+        return f"{counts}\n{summary}" + ("" if self.complete else " so far")
+
+
+@dataclass(frozen=True)
+class DryRun:
+    total: int
+    thresholds: list[dict[str, float]]  # min_confidence, kept and smallest_class
+
+    def __str__(self) -> str:
+        rows = [
+            [
+                f"{row['min_confidence']:g}",
+                row["kept"],
+                f"{row['kept'] / self.total:.1%}",
+                row["smallest_class"],
+            ]
+            for row in self.thresholds
+        ]
+        return table(["min confidence", "kept", "share", "smallest class"], rows)
+
+
+@stage(Filter)
+def filter(settings: Filter) -> Filtered | DryRun:
+    worker = Worker.choose(settings.worker)
+    labels = Labels.open(settings.labels)
+    rule = Rule(**settings.pick("min_confidence", "confident", "agreement"))
+    if settings.dry_run or settings.out is None:
+        return _dry_run(labels, rule, settings.per_class)
+
+    dataset = _scored_images(labels)
+    _refuse_keeping_nothing(labels, rule)
+    if settings.per_class:
+        shards = partial(map, labels.read, labels.shards)
+        rule = rule.with_quota(settings.per_class, labels.classes.count, shards)
+    chosen = settings.pick("min_confidence", "confident", "agreement", "per_class")
+    folder = Folder.claim(
+        settings.out,
+        "filter",
+        {"labels": labels.folder.identity, **chosen},
+        plan=[
+            files.digest([shard.digest, images, rule.cutoffs])
+            for shard, images in zip(labels.shards, labels.folder.plan, strict=True)
+        ],
+        facts=dataset_facts(dataset.shape, labels.classes),
+    )
+    todo = worker.todo(folder)
+    total = sum(labels.shards[index].rows for index in todo)
+    with Progress("filter", total, "images") as progress, Publisher(folder) as publisher:
+        parts = prefetched(partial(_sift, dataset, labels, rule), todo)
+        for index, part in zip(todo, parts, strict=True):
+            publisher.submit(index, part)
+            progress.advance(labels.shards[index].rows)
+    write_timm_index(folder)
+    return _summary(folder, labels)
+
+
+def _scored_images(labels: Labels) -> Dataset:
+    reference, path = labels.images, labels.folder.path
+    if reference.startswith("/") and not Path(reference).exists():
+        raise Refused(f"{path} scores {reference}, which is gone. Move the two folders together.")
+    dataset = open_images(reference)
+    if [shard.digest for shard in dataset.shards] != labels.folder.plan:
+        raise Refused(
+            f"{reference} has changed since it was scored. Run `label` into {path} again."
+        )
+    return dataset
+
+
+def _refuse_keeping_nothing(labels: Labels, rule: Rule) -> None:
+    dropped = np.zeros(len(REASONS), np.int64)
+    for shard in labels.shards:
+        kept, *others = tally(rule.judge(labels.read(shard)), labels.classes.count).sum(axis=1)
+        if kept:
+            return
+        dropped += others
+    raise Refused(
+        f"This filter keeps nothing: the votes differ on {dropped[0]:,} images, and {dropped[1]:,} "
+        f"are under {rule.min_confidence:g} confidence. Lower --min-confidence (--dry-run shows "
+        "the counts), or use better classifiers."
+    )
+
+
+def _sift(dataset: Dataset, labels: Labels, rule: Rule, index: int) -> Part:
+    scores = labels.read(labels.shards[index])
+    verdicts = rule.judge(scores)
+    kept = verdicts.reasons == KEPT
+    pixels = dataset.layout.decode(dataset.records(dataset.shards[index])[kept]).pixels
+    rows = scores.to_table().add_column(1, "label", pa.array(verdicts.labels, pa.int32()))
+    reasons = pa.array(REASONS).take(pa.array(verdicts.reasons, mask=kept))
+    return shard_part(
+        index,
+        scores.numbers[kept],
+        Images(pixels, verdicts.labels[kept]),
+        rows.append_column("dropped", reasons),
+        {"counts": tally(verdicts, labels.classes.count).tolist()},
+    )
+
+
+def _summary(folder: Folder, labels: Labels) -> Filtered:
+    counts, finished = np.zeros((1 + len(REASONS), labels.classes.count), np.int64), 0
+    for receipt in folder.finished_parts():
+        counts, finished = counts + receipt.facts["counts"], finished + 1
+    by_class = {
+        title: dict(zip(["kept", *REASONS], column, strict=True))
+        for title, column in zip(labels.classes.titles, counts.T.tolist(), strict=True)
+    }
+    complete = finished == len(folder.plan)
+    if complete and (empty := [title for title, row in by_class.items() if not row["kept"]]):
+        log.warning(f"No image was kept for {len(empty):,} of the classes, such as {empty[0]!r}.")
+    kept, *dropped = counts.sum(axis=1).tolist()
+    return Filtered(
+        str(folder.path), kept, complete, dict(zip(REASONS, dropped, strict=True)), by_class
+    )
+
+
+def _dry_run(labels: Labels, rule: Rule, quota: int | None) -> DryRun:
+    thresholds = sorted({*_DRY_RUN_THRESHOLDS, rule.min_confidence})
+    kept = np.zeros((len(thresholds), labels.classes.count), np.int64)
+    for scores in map(labels.read, labels.shards):
+        for counts, threshold in zip(kept, thresholds, strict=True):
+            counts += tally(replace(rule, min_confidence=threshold).judge(scores), len(counts))[0]
+    rows = [
+        {
+            "min_confidence": threshold,
+            "kept": int(counts.sum()),
+            "smallest_class": int(counts.min()),
+        }
+        for threshold, counts in zip(thresholds, kept.clip(max=quota), strict=True)
+    ]
+    return DryRun(sum(shard.rows for shard in labels.shards), rows)

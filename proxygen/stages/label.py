@@ -1,0 +1,118 @@
+"""`proxygen label`"""
+
+import math
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+import torch
+
+from proxygen.backend import Backend
+from proxygen.classifiers.classifier import Classifier
+from proxygen.classifiers.loading import classifier_digest, load_classifier
+from proxygen.classifiers.panel import Panel, fit_to
+from proxygen.errors import Refused
+from proxygen.progress import Progress, log
+from proxygen.settings.base import stage
+from proxygen.settings.inference import Label
+from proxygen.sources.named import NAMES
+from proxygen.sources.opening import open_images, open_real
+from proxygen.store.background import Publisher, prefetched
+from proxygen.store.classes import Classes
+from proxygen.store.dataset import Dataset, table_part
+from proxygen.store.folder import Folder
+from proxygen.store.labels import Scores, link
+from proxygen.store.records import Images, Integers
+from proxygen.store.splits import RealData
+from proxygen.store.workers import Worker
+
+
+@dataclass(frozen=True)
+class Labelled:
+    out: str
+    count: int
+    complete: bool
+    accuracies: list[float] | None  # each classifier's, on held-out real images
+
+    def __str__(self) -> str:
+        return f"{self.out}: scores for {self.count:,} images" + (
+            "" if self.complete else " so far"
+        )
+
+
+@stage(Label)
+def label(settings: Label) -> Labelled:
+    worker = Worker.choose(settings.worker)
+    dataset = open_images(settings.images)
+    real = open_real(settings.data) if settings.data else None
+    if not len(dataset):
+        raise Refused(f"{dataset.name} holds no images.")
+    models = [load_classifier(reference) for reference in settings.classifier]
+    digests = [classifier_digest(model) for model in models]
+    if len(set(digests)) < len(digests):
+        log.warning("One classifier is given twice, so its agreement with itself means nothing.")
+    classes = fit_to(models, [dataset, real.dataset] if real else [dataset])
+
+    area = sum(model.input_area(dataset.shape) for model in models)
+    backend = Backend.choose(
+        settings, half=torch.float16, pixel_passes=len(dataset) * area // worker.count
+    )
+    panel = Panel(models, backend, settings.batch_size, dataset)
+    accuracies = _check_accuracy(panel, models, real, classes) if real else None
+
+    plan = [shard.digest for shard in dataset.shards]
+    images = settings.images if settings.images in NAMES else link(settings.out, settings.images)
+    folder = Folder.claim(
+        settings.out,
+        "label",
+        {"images": dataset.folder.identity, "classifiers": digests, "classes": classes.to_json()},
+        plan=plan,
+        facts={"images": images, "classes": classes.to_json()},
+    )
+    todo = worker.todo(folder)
+    total = sum(dataset.shards[index].rows for index in todo)
+    with Progress("label", total, "images") as progress, Publisher(folder) as publisher:
+        shards = prefetched(partial(_read, dataset, classes), todo)
+        for index, (numbers, (pixels, given)) in zip(todo, shards, strict=True):
+            scores = Scores(numbers, given, *panel.score(pixels, progress))
+            publisher.submit(index, table_part(index, scores.to_table()))
+
+    finished = folder.finished_parts()
+    count = sum(receipt.rows for receipt in finished)
+    return Labelled(str(settings.out), count, len(finished) == len(plan), accuracies)
+
+
+def _read(dataset: Dataset, classes: Classes, index: int) -> tuple[Integers, Images]:
+    shard = dataset.shards[index]
+    pixels, labels = dataset.read(shard)
+    given = None if labels is None else _renumber(labels, dataset, classes)
+    return dataset.column(shard, "id"), Images(pixels, given)
+
+
+def _renumber(labels: Integers, dataset: Dataset, classes: Classes) -> Integers:
+    order = dataset.require_classes().positions_in(classes, mine=dataset.name, theirs="the labels")
+    return np.array(order)[labels]
+
+
+def _check_accuracy(
+    panel: Panel, models: list[Classifier], real: RealData, classes: Classes
+) -> list[float]:
+    """A classifier near chance usually has the wrong weights, preprocessing or class order."""
+    pixels, labels = real.validation.first(len(real.validation))
+    assert labels is not None
+    labels = _renumber(labels, real.dataset, classes)
+    correct = panel.score(pixels)[0] == labels[:, None]
+    # Judged class by class, so that always naming the largest class counts as chance.
+    present = np.unique(labels)
+    balanced = np.mean([correct[labels == each].mean(axis=0) for each in present], axis=0)
+    chance = 1 / max(2, len(present))
+    for model, accuracy, score in zip(models, correct.mean(axis=0), balanced, strict=True):
+        log.info(
+            f"{model.name} is right on {accuracy:.1%} of {len(labels):,} held-out real images."
+        )
+        if score < chance + min(0.1, math.sqrt(chance) / 3):
+            raise Refused(
+                f"{model.name} is near chance on {real.dataset.name}: {score:.1%} a class, against "
+                f"{chance:.1%}. Check its weights and preprocessing, or train it for longer."
+            )
+    return [float(accuracy) for accuracy in correct.mean(axis=0)]

@@ -1,0 +1,92 @@
+"""`proxygen sample`"""
+
+from dataclasses import dataclass
+from functools import partial
+
+import torch
+
+from proxygen.backend import Backend, Batcher
+from proxygen.diffusion.drawing import Artist
+from proxygen.diffusion.generator import Generator
+from proxygen.diffusion.samplers import SAMPLERS
+from proxygen.diffusion.schedule import choose_levels
+from proxygen.errors import Refused
+from proxygen.progress import Progress
+from proxygen.settings.base import stage
+from proxygen.settings.inference import Sample
+from proxygen.store.background import Publisher
+from proxygen.store.dataset import (
+    check_shard_size,
+    dataset_facts,
+    default_shard_size,
+    shard_part,
+    write_timm_index,
+)
+from proxygen.store.folder import Folder
+from proxygen.store.records import Images
+from proxygen.store.spans import plan_spans, span, span_size
+from proxygen.store.workers import Worker
+
+# A UNet's memory for each pixel, against a ResNet-18's.
+_UNET_COST = 4
+
+
+@dataclass(frozen=True)
+class Sampled:
+    out: str
+    count: int
+    complete: bool  # false while other workers' shards are missing
+
+    def __str__(self) -> str:
+        return f"{self.out}: {self.count:,} images" + ("" if self.complete else " so far")
+
+
+@stage(Sample)
+def sample(settings: Sample) -> Sampled:
+    worker = Worker.choose(settings.worker)
+    generator = Generator.load(settings.model)
+    shape, sigmas = generator.shape, generator.sigmas
+    steps = settings.steps or min(
+        len(sigmas), {"ddpm": len(sigmas), "ddim": 50}.get(settings.sampler, 20)
+    )
+    if steps > len(sigmas):
+        raise Refused(f"{settings.model} has {len(sigmas):,} noise levels. Lower --steps to that.")
+    levels = choose_levels(sigmas, steps, settings.spacing)
+    shard_size = settings.shard_size or default_shard_size(shape)
+    check_shard_size(shape, shard_size, settings.count)
+    backend = Backend.choose(
+        settings,
+        half=torch.float16,
+        pixel_passes=settings.count * steps * shape.area // worker.count,
+    )
+
+    folder = Folder.claim(
+        settings.out,
+        "sample",
+        {
+            "model": generator.digest(),
+            "steps": steps,
+            **settings.pick("sampler", "spacing", "seed"),
+        },
+        plan=plan_spans(settings.count, shard_size, Folder.find(settings.out)),
+        facts=dataset_facts(shape, generator.classes),
+    )
+    todo = worker.todo(folder)
+    if todo:
+        artist = Artist(generator, backend, SAMPLERS[settings.sampler], levels, settings.seed)
+        largest = max(span_size(folder, index) for index in range(len(folder.plan)))
+        batcher = Batcher(
+            backend, settings.batch_size, pixels=shape.area, rows=largest, cost=_UNET_COST
+        )
+        total = sum(span_size(folder, index) for index in todo)
+        with Progress("sample", total, "images") as progress, Publisher(folder) as publisher:
+            for index in todo:
+                numbers = span(folder, index)
+                pixels = batcher.collect(artist.draw, numbers, progress)
+                images = Images(pixels, artist.labels(numbers))
+                publisher.submit(index, partial(shard_part, index, numbers, images))
+
+    write_timm_index(folder)
+    finished = folder.finished_parts()
+    count = sum(receipt.rows for receipt in finished)
+    return Sampled(str(settings.out), count, len(finished) == len(folder.plan))

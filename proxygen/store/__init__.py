@@ -1,0 +1,1 @@
+"""What proxygen keeps on disk: folders, receipts and shards. Nothing here imports torch."""

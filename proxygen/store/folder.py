@@ -1,0 +1,302 @@
+"""A stage's folder: a manifest that plans its parts, and a receipt for each finished part."""
+
+import json
+import time
+import uuid
+from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, suppress
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self
+
+from proxygen.errors import Refused
+from proxygen.store import files
+
+FORMAT = 1
+MANIFEST = "manifest.json"
+_LIBRARIES = ("proxygen", "torch", "diffusers", "timm", "numpy", "pyarrow", "pillow")
+
+
+def part_name(index: int) -> str:
+    return f"{index:06d}"
+
+
+@dataclass(frozen=True)
+class Part:
+    """One unit of work, usually a shard, ready to be published."""
+
+    contents: Mapping[str, files.Content]
+    rows: int
+    facts: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Receipt:
+    index: int
+    made_from: str  # a digest of the folder's fingerprint and of this part's entry in its plan
+    rows: int
+    files: dict[str, dict[str, Any]]  # name: bytes and sha256
+    facts: dict[str, Any]
+    seconds: float
+    finished_at: float
+
+    @property
+    def digest(self) -> str:
+        """Stands for the part's contents."""
+        return files.digest(self.files)
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    stage: str
+    fingerprint: dict[str, Any]  # everything that decides what the output means
+    plan: list[str]  # what each part is made from
+    children: list[str]  # subfolders that are stage folders themselves
+    facts: dict[str, Any]
+    versions: dict[str, str]
+
+    @classmethod
+    def find(cls, path: Path) -> Self | None:
+        """The folder at `path`, or None if proxygen wrote none there."""
+        manifest = path / MANIFEST
+        if not manifest.is_file():
+            return None
+        record = files.read_sealed(manifest)
+        if record is None:
+            # Other tools write files of that name too.
+            if b'"proxygen"' in manifest.read_bytes() or (path / "receipts").is_dir():
+                raise Refused(f"{manifest} is damaged or was edited. Restore it from a copy.")
+            return None
+        if record.pop("format") > FORMAT:
+            raise Refused(f"{path} was written by a newer proxygen. Upgrade to read it.")
+        return cls(path, **record)
+
+    @classmethod
+    def open(cls, path: Path, *stages: str) -> Self:
+        """Open a folder, which must come from one of `stages` if any are given."""
+        if not path.exists():
+            raise Refused(f"{path} does not exist. Check the path.")
+        folder = cls.find(path)
+        if folder is None:
+            raise Refused(f"{path} has no {MANIFEST} from proxygen. Give a stage's --out folder.")
+        if stages and folder.stage not in stages:
+            wanted = " or ".join(f"`{stage}`" for stage in stages)
+            raise Refused(f"{path} was written by `{folder.stage}`. Give a folder from {wanted}.")
+        return folder
+
+    @classmethod
+    def claim(
+        cls,
+        path: Path,
+        stage: str,
+        fingerprint: Mapping[str, Any],
+        *,
+        plan: Sequence[str] = (),
+        children: Sequence[str] = (),
+        facts: Mapping[str, Any] | None = None,
+    ) -> Self:
+        """Start a folder, or take up one that was started with the same fingerprint."""
+        wanted = {"stage": stage, "fingerprint": fingerprint, "plan": plan, "children": children}
+        wanted = files.as_read_back({**wanted, "facts": facts or {}})
+
+        def as_found() -> Self | None:
+            # Listed first: another worker's shards appear only after its manifest.
+            strangers = _visible_entries(path)
+            found = cls.find(path)
+            if found is None and strangers:
+                raise Refused(f"{path} already holds {strangers[0]}. Give an empty or new --out.")
+            if found:
+                found.refuse_other_settings(stage, fingerprint)
+            return found
+
+        found = as_found()
+        if found and all(getattr(found, key) == value for key, value in wanted.items()):
+            return found
+        path.mkdir(parents=True, exist_ok=True)
+        with files.locked(path / ".lock"):
+            found = as_found()
+            wanted["versions"] = found.versions if found else _library_versions()
+            files.write_if_changed(path / MANIFEST, files.sealed({"format": FORMAT, **wanted}))
+        return cls(path, **wanted)
+
+    def refuse_other_settings(self, stage: str, fingerprint: Mapping[str, Any]) -> None:
+        fingerprint = files.as_read_back(fingerprint)
+        if stage != self.stage:
+            raise Refused(f"{self.path} holds the output of `{self.stage}`. Give another --out.")
+        differences = [
+            f"\n  {key}: {_brief(self.fingerprint.get(key))} there, "
+            f"{_brief(fingerprint.get(key))} now"
+            for key in {**self.fingerprint, **fingerprint}
+            if self.fingerprint.get(key) != fingerprint.get(key)
+        ]
+        if differences:
+            raise Refused(
+                f"{self.path} was started with other settings. Use those, or another --out."
+                + "".join(differences)
+            )
+
+    @cached_property
+    def identity(self) -> str:
+        """Stands for the folder's meaning, however many parts it grows to."""
+        return files.digest([self.stage, self.fingerprint])
+
+    def lock(self) -> AbstractContextManager[None]:
+        return files.locked(self.path / ".lock")
+
+    def receipt_path(self, index: int) -> Path:
+        return self.path / "receipts" / f"{part_name(index)}.json"
+
+    def recorded(self, index: int) -> Receipt | None:
+        """A part's receipt if it is for the current plan, whatever became of its files."""
+        record = files.read_sealed(self.receipt_path(index))
+        current = record and record["made_from"] == self._made_from(index)
+        return Receipt(**record) if record and current else None
+
+    def _made_from(self, index: int) -> str:
+        return files.digest([self.identity, index, self.plan[index]])
+
+    def faults(self, receipt: Receipt, *, hashes: bool = False) -> list[str]:
+        """What is wrong with a part's files, judged by size and, if asked, by SHA-256."""
+        found = []
+        for name, expected in receipt.files.items():
+            path = self.file(name)
+            if not path.is_file():
+                found.append(f"{path} is missing")
+            elif (size := path.stat().st_size) != expected["bytes"]:
+                change = "truncated" if size < expected["bytes"] else "altered"
+                found.append(f"{path} is {change}: {size:,} bytes, not {expected['bytes']:,}")
+            elif hashes and files.file_sha256(path) != expected["sha256"]:
+                found.append(f"{path} is altered: its SHA-256 differs from its receipt's")
+        return found
+
+    def file(self, name: str) -> Path:
+        """The path of something that the manifest or a receipt names."""
+        if name.startswith("/") or ".." in name.split("/"):
+            raise Refused(f"{self.path} names {name!r}, which is outside it. Do not trust it.")
+        return self.path / name
+
+    def finished(self, index: int) -> Receipt | None:
+        receipt = self.recorded(index)
+        return receipt if receipt and not self.faults(receipt) else None
+
+    def finished_parts(self) -> list[Receipt]:
+        return [receipt for index in range(len(self.plan)) if (receipt := self.finished(index))]
+
+    def missing(self) -> list[int]:
+        return [index for index in range(len(self.plan)) if not self.finished(index)]
+
+    def require_finished(self, count: int | None = None) -> list[Receipt]:
+        """The receipts of all parts, or of the first `count`, for a stage that reads them."""
+        receipts = []
+        for index in range(len(self.plan))[:count]:
+            receipt = self.recorded(index)
+            if receipt is None:
+                raise Refused(
+                    f"{self.path} is unfinished: part {part_name(index)} has no valid receipt. "
+                    f"Run its `{self.stage}` command again."
+                )
+            self.require_intact(receipt, hashes=False)
+            receipts.append(receipt)
+        return receipts
+
+    def require_intact(self, receipt: Receipt, *, hashes: bool = True) -> None:
+        if faults := self.faults(receipt, hashes=hashes):
+            raise self.damage(faults[0])
+
+    def damage(self, fault: str) -> Refused:
+        return Refused(
+            f"{fault}. Run `proxygen verify --repair` on {self.path}, "
+            f"then its `{self.stage}` command again."
+        )
+
+    def read(self, receipt: Receipt, name: str) -> bytes:
+        """The contents of one of a part's files, checked against its receipt."""
+        content = self.file(name).read_bytes()
+        if files.sha256(content) != receipt.files[name]["sha256"]:
+            raise self.damage(f"{self.file(name)} is altered")
+        return content
+
+    def publish(self, index: int, part: Part, seconds: float) -> None:
+        """Put a part's files in place, then its receipt. Of two workers, the first wins."""
+        staging = self.path / ".partial"
+        staging.mkdir(exist_ok=True)
+        staged, entries = {}, {}
+        for name, content in part.contents.items():
+            staged[name] = staging / f"{part_name(index)}.{uuid.uuid4().hex}"
+            try:
+                with files.writing(staged[name]):
+                    staged[name].write_bytes(content)
+            except FileNotFoundError:
+                if self.finished(index):
+                    return  # the worker that won has cleared it away
+                raise
+            entries[name] = {"bytes": len(content), "sha256": files.sha256(content)}
+        receipt = Receipt(
+            index, self._made_from(index), part.rows, entries, part.facts, seconds, time.time()
+        )
+        with self.lock():
+            if not self.finished(index):
+                self._put_in_place(receipt, staged)
+            for leftover in staging.glob(f"{part_name(index)}.*"):
+                leftover.unlink(missing_ok=True)
+
+    def _put_in_place(self, receipt: Receipt, staged: dict[str, Path]) -> None:
+        receipt_path = self.receipt_path(receipt.index)
+        receipt_path.parent.mkdir(exist_ok=True)
+        receipt_path.unlink(missing_ok=True)
+        # A part that is redone may have fewer files, and other readers would take a stale one.
+        for suffix in (".tar", ".parquet"):
+            (self.path / (part_name(receipt.index) + suffix)).unlink(missing_ok=True)
+        for name, path in staged.items():
+            self.file(name).parent.mkdir(exist_ok=True)
+            path.replace(self.file(name))
+        files.write_atomically(receipt_path, files.sealed(asdict(receipt)))
+
+    def discard(self) -> None:
+        """Remove what was written here, and only that, from a folder that can never be finished."""
+        for child in self.children:
+            if folder := self.find(self.file(child)):
+                folder.discard()
+        for receipt in self.finished_parts():
+            for path in [self.receipt_path(receipt.index), *map(self.file, receipt.files)]:
+                path.unlink()
+        for name in ("_info.json", MANIFEST, ".lock"):
+            (self.path / name).unlink(missing_ok=True)
+        for directory in (self.path / "receipts", self.path / ".partial", self.path):
+            with suppress(OSError):
+                directory.rmdir()
+
+    def is_complete(self) -> bool:
+        children = [self.find(self.file(child)) for child in self.children]
+        return not self.missing() and all(child and child.is_complete() for child in children)
+
+
+def _visible_entries(path: Path) -> list[str]:
+    """What a new folder holds that could be someone's data, unlike a job's own log."""
+    if not path.exists():
+        return []
+    if not path.is_dir():
+        raise Refused(f"{path} is a file. Give a folder as --out.")
+    return sorted(
+        entry.name
+        for entry in path.iterdir()
+        if not entry.name.startswith((".", "lost+found"))
+        and entry.suffix not in (".log", ".out", ".err")
+    )
+
+
+def _brief(value: object) -> str:
+    text = json.dumps(value, ensure_ascii=False)
+    return text if len(text) <= 60 else text[:59] + "…"
+
+
+def _library_versions() -> dict[str, str]:
+    from importlib import metadata  # slow to import, and `status` has no use for it
+
+    versions = {"proxygen": "unknown"}
+    for name in _LIBRARIES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions

@@ -1,0 +1,131 @@
+"""Random access to the images of one or more datasets, in flat memory."""
+
+import os
+import weakref
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any
+
+import numpy as np
+
+from proxygen.errors import Refused
+from proxygen.progress import Progress
+from proxygen.store.dataset import Dataset, tar_name
+from proxygen.store.records import Bytes, Images, Integers
+
+# Training has two readers, and many systems allow a process 1,024 files.
+_MAX_OPEN_FILES = 384
+
+
+class Reader:
+    """Reads by position. A shard is checked against its SHA-256 before its first use.
+
+    Labels are numbered as in `like`, which defaults to the first dataset.
+    """
+
+    def __init__(self, datasets: Sequence[Dataset], *, like: Dataset | None = None) -> None:
+        like = datasets[0] if like is None else like
+        self.shape, self.classes, self._layout = like.shape, like.classes, like.layout
+        self._relabel = np.array(
+            [_class_positions(dataset, like) for dataset in datasets], np.int64
+        )
+        self._shards = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
+        self._dataset_of = np.repeat(range(len(datasets)), [len(d.shards) for d in datasets])
+        self._starts = np.cumsum([0, *(shard.rows for _, shard in self._shards)])
+        self._checked: dict[int, tuple[int, int]] = {}  # shard: its file's size and time then
+        self._hold_no_files()
+
+    def _hold_no_files(self) -> None:
+        self._descriptors: dict[int, int] = {}
+        weakref.finalize(self, _close, self._descriptors)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        # A copy in a DataLoader's worker cannot use this process's descriptors.
+        vars(self).update(state)
+        self._hold_no_files()
+
+    def __len__(self) -> int:
+        return int(self._starts[-1])
+
+    def check_all(self) -> None:
+        """Check every shard now, so that damage shows before any work is done."""
+        unchecked = [
+            index
+            for index, (_, shard) in enumerate(self._shards)
+            if shard.rows and index not in self._checked
+        ]
+        with Progress("check", len(unchecked), "shards") as progress, ThreadPoolExecutor() as pool:
+            try:
+                for _ in pool.map(self._check, unchecked):
+                    progress.advance(1)
+            finally:
+                pool.shutdown(cancel_futures=True)
+
+    def labels(self) -> Iterator[Integers]:
+        """Every label in order, a shard at a time."""
+        for (dataset, shard), number in zip(self._shards, self._dataset_of, strict=True):
+            yield self._relabel[number, dataset.column(shard, "label")]
+
+    def read(self, positions: Integers) -> Images:
+        stride = self._layout.stride
+        shards = np.searchsorted(self._starts, positions, side="right") - 1
+        offsets = (positions - self._starts[shards]) * stride
+        records = np.zeros((len(positions), stride), np.uint8)
+        for record, shard, offset in zip(records, shards.tolist(), offsets.tolist(), strict=True):
+            self._read_into(record, shard, offset)
+
+        # This catches damage done since the shard was checked.
+        for shard in shards[self._layout.corrupt(records)]:
+            dataset, _ = self._shards[shard]
+            raise dataset.folder.damage(f"{self._path(shard)} is altered")
+        pixels, labels = self._layout.decode(records)
+        if labels is not None:
+            labels = self._relabel[self._dataset_of[shards], labels]
+        return Images(pixels, labels)
+
+    def _read_into(self, record: Bytes, shard: int, offset: int) -> None:
+        descriptor = self._descriptors.get(shard)
+        if descriptor is None:
+            descriptor = self._open(shard)
+            if len(self._descriptors) < _MAX_OPEN_FILES:
+                self._descriptors[shard] = descriptor
+        try:
+            os.preadv(descriptor, [record.data], offset)
+        finally:
+            if shard not in self._descriptors:
+                os.close(descriptor)
+
+    def _open(self, shard: int) -> int:
+        if self._checked.get(shard) != _stamp(self._path(shard)):
+            self._check(shard)
+        return os.open(self._path(shard), os.O_RDONLY)
+
+    def _check(self, shard: int) -> None:
+        dataset, receipt = self._shards[shard]
+        dataset.folder.require_intact(receipt)
+        self._checked[shard] = _stamp(self._path(shard))
+
+    def _path(self, shard: int) -> str:
+        dataset, receipt = self._shards[shard]
+        return f"{dataset.folder.path}/{tar_name(receipt.index)}"
+
+
+def _class_positions(dataset: Dataset, like: Dataset) -> list[int]:
+    if dataset.shape != like.shape:
+        raise Refused(
+            f"{dataset.name} has images of size {dataset.shape}, but {like.name} has {like.shape}. "
+            "Bring them to one size with `proxygen import --size`."
+        )
+    if like.classes is None:
+        return []
+    return dataset.require_classes().positions_in(like.classes, mine=dataset.name, theirs=like.name)
+
+
+def _stamp(path: str) -> tuple[int, int]:
+    status = os.stat(path)  # noqa: PTH116  (once an image when there are many shards)
+    return status.st_size, status.st_mtime_ns
+
+
+def _close(descriptors: dict[int, int]) -> None:
+    for descriptor in descriptors.values():
+        os.close(descriptor)

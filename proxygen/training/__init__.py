@@ -1,0 +1,1 @@
+"""The one loop that trains generators, labellers and robust classifiers, and what feeds it."""

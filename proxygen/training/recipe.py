@@ -1,0 +1,70 @@
+"""How weights are updated: the optimiser, its schedule, and the moving average."""
+
+import copy
+import math
+from dataclasses import dataclass, fields
+from typing import Self
+
+import torch
+from torch import Tensor, nn
+
+from proxygen.settings.training import Training
+
+_MOMENTUM = 0.9
+
+
+@dataclass(frozen=True)
+class Recipe:
+    steps: int
+    optimizer: str
+    lr: float
+    weight_decay: float
+    decay_norms: bool
+    schedule: str
+    warmup: float
+    average: float
+    seed: int
+
+    @classmethod
+    def of(cls, settings: Training) -> Self:
+        """From settings that have had their defaults filled in."""
+        return cls(**settings.pick(*(field.name for field in fields(cls))))
+
+    def learning_rate(self, step: int) -> float:
+        warmup = round(self.warmup * self.steps)
+        if step < warmup:
+            return self.lr * (step + 1) / warmup
+        done = (step - warmup) / (self.steps - warmup)
+        shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
+        return self.lr * shapes[self.schedule]
+
+    def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+        decayed, spared = [], []
+        for weight in model.parameters():
+            (decayed if self.decay_norms or weight.ndim > 1 else spared).append(weight)
+        groups = [
+            {"params": decayed, "weight_decay": self.weight_decay},
+            {"params": spared, "weight_decay": 0.0},
+        ]
+        if self.optimizer == "adamw":
+            return torch.optim.AdamW(groups, self.lr, fused=True)
+        nesterov = self.optimizer == "nesterov"
+        return torch.optim.SGD(groups, self.lr, _MOMENTUM, nesterov=nesterov, fused=True)
+
+
+class Average:
+    """An exponential moving average of a model's weights and BatchNorm statistics."""
+
+    def __init__(self, model: nn.Module, decay: float) -> None:
+        self.model, self._decay = copy.deepcopy(model).eval().requires_grad_(False), decay
+        self._mine, self._theirs = _real_valued(self.model), _real_valued(model)
+
+    @torch.no_grad()
+    def update(self, step: int) -> None:
+        # It starts with a short memory, or a short run would keep its random first weights.
+        decay = min(self._decay, step / (step + 9))
+        torch._foreach_lerp_(self._mine, self._theirs, 1 - decay)
+
+
+def _real_valued(model: nn.Module) -> list[Tensor]:
+    return [each for each in model.state_dict().values() if each.is_floating_point()]

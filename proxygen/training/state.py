@@ -1,0 +1,87 @@
+"""Everything that a resumed run needs, and its round trip through a checkpoint."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from proxygen.progress import log
+from proxygen.store.checkpoints import Checkpoint, Checkpoints
+from proxygen.training.recipe import Average
+
+Weights = dict[str, Tensor]
+
+
+def snapshot(tensors: Mapping[str, Tensor]) -> Weights:
+    """Copies on the CPU, in the layout that safetensors wants."""
+    layout = torch.contiguous_format
+    return {
+        name: tensor.detach().to("cpu", memory_format=layout, copy=True)
+        for name, tensor in tensors.items()
+    }
+
+
+@dataclass
+class State:
+    model: nn.Module
+    average: Average
+    optimizer: torch.optim.Optimizer
+    extra: Weights  # the method's and the loop's own tensors, updated in place
+    step: int = 0
+    best: Weights = field(default_factory=dict)
+    history: list[dict[str, Any]] = field(default_factory=list)
+
+    def _live(self) -> dict[str, Mapping[str, Tensor]]:
+        return {
+            "model": self.model.state_dict(),
+            "average": self.average.model.state_dict(),
+            "extra": self.extra,
+        }
+
+    def is_finite(self) -> bool:
+        tensors = [tensor for group in self._live().values() for tensor in group.values()]
+        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+
+    def save(self, checkpoints: Checkpoints, seconds: float) -> None:
+        groups = {**self._live(), "best": self.best}
+        for number, moments in self.optimizer.state_dict()["state"].items():
+            groups[f"optimizer.{number}"] = moments
+        tensors = {
+            f"{group}/{name}": each for group in groups for name, each in groups[group].items()
+        }
+        content = safetensors.torch.save(snapshot(tensors))
+        checkpoints.save(self.step, content, seconds, {"history": self.history})
+
+    def restore(self, checkpoints: Checkpoints) -> Checkpoint | None:
+        """Take up the newest checkpoint that is intact."""
+        for checkpoint in checkpoints.newest_first():
+            content = checkpoints.read(checkpoint)
+            if content is None:
+                log.warning(f"{checkpoints.tensor_file(checkpoint.step)} is damaged. Going back.")
+                continue
+            groups: dict[str, Weights] = {}
+            for key, tensor in safetensors.torch.load(content).items():
+                group, _, name = key.partition("/")
+                groups.setdefault(group, {})[name] = tensor
+            for group, tensors in self._live().items():
+                for name, tensor in tensors.items():
+                    tensor.copy_(groups[group][name])
+            self._restore_optimizer(groups)
+            self.step, self.history = checkpoint.step, checkpoint.state["history"]
+            self.best = groups.get("best", {})
+            return checkpoint
+        return None
+
+    def _restore_optimizer(self, groups: dict[str, Weights]) -> None:
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for number, weight in enumerate(weights):
+            # A fused optimiser walks through memory, so a moment must lie as its weight does.
+            self.optimizer.state[weight] = {
+                name: torch.empty_like(weight).copy_(saved)
+                if name != "step"
+                else saved.to(weight.device)
+                for name, saved in groups.get(f"optimizer.{number}", {}).items()
+            }
