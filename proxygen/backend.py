@@ -29,7 +29,7 @@ def choose_device(name: str | None) -> torch.device:
         return torch.device(name)
     if kind != "cuda" or not (number or "0").isdecimal():
         raise Refused(f"--device must be cpu, cuda or cuda:N, not {name!r}.")
-    index, present = int(number or os.environ.get("LOCAL_RANK", 0)), torch.cuda.device_count()
+    index, present = int(number or os.environ.get("LOCAL_RANK", "0")), torch.cuda.device_count()
     if index >= present:
         raise Refused(f"There is no cuda:{index}: torch sees {present} GPUs. Try --device cpu.")
     torch.cuda.set_device(index)
@@ -44,7 +44,7 @@ class Backend:
 
     @classmethod
     def choose(cls, settings: Accelerated, *, half: torch.dtype, pixel_passes: int) -> Self:
-        """`half` suits the job on a GPU. `pixel_passes` is pixels times passes through a network."""
+        """`half` suits the job on a GPU. `pixel_passes` is its pixels times its network passes."""
         device = choose_device(settings.device)
         on_gpu = device.type == "cuda"
         if on_gpu:
@@ -64,7 +64,7 @@ class Backend:
         """Move a module here, and return it as a function with float32 inputs and outputs."""
         module.to(self.device)
         if getattr(module, "accepts_channels_last", True):
-            module.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+            module.to(memory_format=torch.channels_last)
         inner = torch.compile(module, dynamic=False) if self.compiled else module
         halved = self.dtype != torch.float32
 

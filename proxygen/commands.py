@@ -17,7 +17,7 @@ class Command:
     @property
     def function(self) -> Callable[..., Any]:
         module = importlib.import_module(f"proxygen.stages.{self.function_name}")
-        return getattr(module, self.function_name)  # type: ignore[no-any-return]
+        return getattr(module, self.function_name)
 
     def run(self, settings: Settings) -> Any:
         return self.function(**vars(settings))

@@ -26,6 +26,11 @@ def wrong_class_odds(labels: Tensor) -> Objective:
     return objective
 
 
+def against_prediction(logits: Tensor) -> Tensor:
+    """The same against the predicted class, so that an example cannot leak the label."""
+    return wrong_class_odds(logits.argmax(dim=1))(logits)
+
+
 def step_size(threat: Threat, steps: int) -> float:
     """Enough to cross the ball and a little more (Madry et al. 2018): ε/4 for ten steps."""
     return threat.eps * min(1, max(2.5 / steps, 0.1))

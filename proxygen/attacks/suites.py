@@ -1,6 +1,6 @@
 """The attacks that an evaluation runs in turn, each on the images that are still unbroken."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import partial
 
@@ -20,7 +20,7 @@ Attack = Callable[[Tensor, Tensor, Tensor], Tensor]
 @dataclass(frozen=True)
 class Suite:
     name: str
-    attacks: dict[str, Attack]
+    attacks: Mapping[str, Attack]
 
 
 def gradient_suite(

@@ -31,15 +31,16 @@ class Threat:
         order = math.inf if self.norm == "linf" else 2
         return torch.linalg.vector_norm(change, order, dim=(1, 2, 3), keepdim=True)
 
-    def start(self, clean: Tensor, random: RandomSource) -> Tensor:
-        """A point drawn uniformly from the ball, then clipped to [0, 1]."""
+    def offset(self, clean: Tensor, random: RandomSource) -> Tensor:
+        """A change for each image, drawn uniformly from the ball."""
         shape = clean.shape[1:]
         if self.norm == "linf":
-            offset = 2 * random.uniform(*shape) - 1
-        else:
-            radius = random.uniform(1, 1, 1) ** (1 / shape.numel())
-            offset = radius * self.steepest(random.normal(*shape))
-        return (clean + self.eps * offset).clamp(0, 1)
+            return self.eps * (2 * random.uniform(*shape) - 1)
+        radius = self.eps * random.uniform(1, 1, 1) ** (1 / shape.numel())
+        return radius * self.steepest(random.normal(*shape))
+
+    def start(self, clean: Tensor, random: RandomSource) -> Tensor:
+        return (clean + self.offset(clean, random)).clamp(0, 1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The step of norm 1 that gains most along `gradient`."""
@@ -48,14 +49,15 @@ class Threat:
             return gradient.sign().where(gradient.isfinite(), torch.nan)
         return gradient / self.size(gradient).clamp_min(1e-20)
 
+    def shrink(self, change: Tensor) -> Tensor:
+        """The nearest change that is in the ball."""
+        if self.norm == "linf":
+            return change.clamp(-self.eps, self.eps)
+        return change * (self.eps / self.size(change).clamp_min(1e-20)).clamp_max(1)
+
     def project(self, images: Tensor, clean: Tensor) -> Tensor:
         """Into the ball around `clean`, and into [0, 1]."""
-        change = images - clean
-        if self.norm == "linf":
-            change = change.clamp(-self.eps, self.eps)
-        else:
-            change = change * (self.eps / self.size(change).clamp_min(1e-20)).clamp_max(1)
-        return (clean + change).clamp(0, 1)
+        return (clean + self.shrink(images - clean)).clamp(0, 1)
 
     def contains(self, images: Tensor, clean: Tensor) -> Tensor:
         """Which images are legal, up to float32 rounding."""

@@ -25,7 +25,8 @@ def fit_to(models: Sequence[Classifier], datasets: Sequence[Dataset]) -> Classes
     for dataset in datasets:
         for model in models:
             model.inspect(_probe(dataset.shape), dataset.name)
-    owners = [(each.name, each.classes) for each in [*datasets, *models] if each.classes]
+    everyone: list[Dataset | Classifier] = [*datasets, *models]
+    owners = [(each.name, each.classes) for each in everyone if each.classes]
     owner, classes = next((pair for pair in owners if pair[1].names), owners[0])
     for name, others in owners:
         others.positions_in(classes, mine=name, theirs=owner)

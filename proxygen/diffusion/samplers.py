@@ -8,7 +8,6 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import Protocol
 
-import numpy as np
 from torch import Tensor
 
 from proxygen.diffusion.schedule import Level
@@ -46,7 +45,7 @@ def ddim(denoise: Denoiser, x: Tensor, levels: Sequence[Level], noise: Noise) ->
 
 
 def dpm_solver(denoise: Denoiser, x: Tensor, levels: Sequence[Level], noise: Noise) -> Tensor:
-    """DPM-Solver++(2M) (Lu et al. 2022): DDIM towards an extrapolation of the last two estimates."""
+    """DPM-Solver++(2M) (Lu et al. 2022): DDIM on an extrapolation of the last two estimates."""
     previous: tuple[Tensor, float] | None = None
     for level, following in pairwise(levels):
         clean, length = denoise(x, level), _length(level, following)
@@ -86,8 +85,8 @@ def _corrector_weights(length: float, earlier: float) -> tuple[float, float]:
     total = -math.expm1(-length)
     first_moment = 1 / total - 1 / length
     second_moment = 1 / total - 2 * first_moment / length
-    before, after = np.linalg.solve([[1, 1], [earlier, 1]], [first_moment, second_moment])
-    return float(before), float(after)
+    before = (first_moment - second_moment) / (1 - earlier)
+    return before, first_moment - before
 
 
 SAMPLERS: dict[str, Sampler] = {"ddpm": ddpm, "ddim": ddim, "dpm++": dpm_solver, "unipc": unipc}

@@ -23,7 +23,7 @@ class Batch:
         return (losses * self.weights).sum()
 
     def backward(self, losses: Tensor) -> Tensor:
-        """Add the gradient of the mean of each image's loss to the weights, and return that mean."""
+        """Add the gradient of the losses' mean to the weights, and return that mean."""
         loss = self.mean(losses)
         loss.backward()
         return loss.detach()
@@ -34,6 +34,10 @@ class Batch:
 
     def normal(self, *shape: int) -> Tensor:
         return self._whole(shape).normal_(generator=self.generator)[self.ranks.rows]
+
+    def choose(self, count: int) -> int:
+        """A number below `count`, the same on every rank, without waiting for the device."""
+        return self.generator.initial_seed() % count
 
     def _whole(self, shape: tuple[int, ...]) -> Tensor:
         return torch.empty(self.size, *shape, device=self.images.device)

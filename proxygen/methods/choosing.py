@@ -30,13 +30,17 @@ def _method_class(name: str) -> type[Method]:
             return kind
     if name in METHODS:
         importlib.import_module(f"proxygen.methods.{name.replace('-', '_')}")
-    known = {vars(kind)["name"]: kind for kind in _descendants(Method) if "name" in vars(kind)}
+    known = {
+        vars(kind)["name"]: kind
+        for kind in _descendants(Method.__subclasses__())
+        if "name" in vars(kind)
+    }
     if name not in known:
         raise Refused(f"Unknown --method {name!r}. {suggest(name, sorted({*METHODS, *known}))}")
     return known[name]
 
 
-def _descendants(kind: type[Method]) -> Iterator[type[Method]]:
-    for child in kind.__subclasses__():
-        yield child
-        yield from _descendants(child)
+def _descendants(kinds: list[type[Method]]) -> Iterator[type[Method]]:
+    for kind in kinds:
+        yield kind
+        yield from _descendants(kind.__subclasses__())

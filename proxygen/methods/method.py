@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
 from torch import Tensor
 from torch.nn import functional
 
@@ -16,6 +17,7 @@ from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import FrozenCopy
 from proxygen.methods.batch import Batch
 from proxygen.settings.base import Settings
+from proxygen.store.records import Shape
 
 
 @dataclass
@@ -43,6 +45,19 @@ class Learner:
         return self._network(images)
 
     @property
+    def shape(self) -> Shape:
+        assert self.model.shape
+        return self.model.shape
+
+    @property
+    def classes(self) -> int:
+        assert self.model.classes
+        return self.model.classes.count
+
+    def zeros(self, *shape: int) -> Tensor:
+        return torch.zeros(shape, device=self.backend.device)
+
+    @property
     def threat(self) -> Threat:
         """The threat model at this step of its warm-up."""
         if self.progress >= self.eps_warmup:
@@ -63,6 +78,17 @@ class Learner:
         return functional.cross_entropy(
             logits, labels, reduction="none", label_smoothing=self.label_smoothing
         )
+
+    def loss(self, images: Tensor, batch: Batch) -> Tensor:
+        """Each image's cross-entropy against the batch's labels."""
+        return self.cross_entropy(self(images), batch.labels)
+
+    def loss_and_gradient(
+        self, images: Tensor, batch: Batch, *, keep_graph: bool
+    ) -> tuple[Tensor, Tensor]:
+        """That loss and its gradient for the images, which `keep_graph` leaves differentiable."""
+        loss = self.loss(images := images.detach().requires_grad_(), batch)
+        return loss, torch.autograd.grad(loss.sum(), images, create_graph=keep_graph)[0]
 
     def pgd(self, batch: Batch) -> Tensor:
         """PGD examples from a uniform start."""
@@ -94,8 +120,8 @@ class Method(Settings, ABC):
     supports_l2: ClassVar[bool] = True
     # Whether validation attacks. If so, the best checkpoint is the most robust one.
     adversarial: ClassVar[bool] = True
-    # Whether it differentiates a gradient, which compiled networks cannot do.
-    second_order: ClassVar[bool] = False
+    # Whether it can use compiled networks, which have one batch size and first derivatives only.
+    compilable: ClassVar[bool] = True
     # The authors' choices for settings of the loop that the user leaves open.
     recipe: ClassVar[dict[str, Any]] = {}
 

@@ -13,4 +13,4 @@ class Natural(Method):
     adversarial = False
 
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        yield batch.backward(learner.cross_entropy(learner(batch.images), batch.labels))
+        yield batch.backward(learner.loss(batch.images, batch))

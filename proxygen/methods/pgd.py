@@ -12,4 +12,4 @@ class PGD(Method):
     name = "pgd"
 
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        yield batch.backward(learner.cross_entropy(learner(learner.pgd(batch)), batch.labels))
+        yield batch.backward(learner.loss(learner.pgd(batch), batch))

@@ -54,8 +54,8 @@ def run(settings: Run) -> Ran:
 
 def _comparison(steps: list[Step], results: dict[str, Any]) -> list[dict[str, Any]]:
     trained = {str(step.settings.out): step for step in steps if isinstance(step.settings, Train)}
-    keys = ("suite", "norm", "eps", "count", "clean_accuracy", "robust_accuracy")
-    keys += ("clean_interval", "robust_interval")
+    keys = ["suite", "norm", "eps", "count", "clean_accuracy", "robust_accuracy"]
+    keys += ["clean_interval", "robust_interval"]
     rows = []
     for step in steps:
         if isinstance(step.settings, Evaluate):

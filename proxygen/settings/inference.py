@@ -24,14 +24,15 @@ class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
 
     model: str = setting("A Hub id, or a folder in diffusers layout.")
     count: int = setting("Images in all. Raise it to extend a pool.", at_least=1, at_most=10**9)
-    sampler: Literal["dpm++", "unipc", "ddim", "ddpm"] = setting("The sampler.", default="dpm++")
+    sampler: Literal["unipc", "dpm++", "ddim", "ddpm"] = setting("The sampler.", default="unipc")
     steps: int | None = setting(
         "Evaluations an image. Default: 20; 50 for ddim; all of the model's for ddpm.",
         default=None,
         at_least=1,
     )
-    spacing: Literal["quadratic", "karras", "linear"] = setting(
-        "How the steps are spread over the noise levels.", default="quadratic"
+    spacing: Literal["karras", "quadratic", "linear"] | None = setting(
+        "How the steps are spread over the noise levels. Default: what suits the sampler.",
+        default=None,
     )
     shard_size: int | None = setting(
         "Images a shard. Default: 10,000, or fewer if they are large.", default=None, at_least=1

@@ -36,8 +36,9 @@ class Certified:
             for row in self.curve
         ]
         return (
-            f"{table(['L2 radius', 'certified accuracy'], rows)}\nmean radius {self.mean_radius:.3f} "
-            f"on {self.count:,} images, {self.abstained:,} abstained on; σ = {self.sigma:g}"
+            f"{table(['L2 radius', 'certified accuracy'], rows)}\n"
+            f"mean radius {self.mean_radius:.3f} on {self.count:,} images, "
+            f"{self.abstained:,} abstained on; σ = {self.sigma:g}"
         )
 
 

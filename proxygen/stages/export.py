@@ -47,12 +47,14 @@ def export(settings: Export) -> Exported:
 
         model = load_classifier(settings.dir)
         _write_once(settings.out, classifier_digest(model), partial(write_program, model))
-        return Exported(str(settings.out), None, model.classes and model.classes.titles)
+        return Exported(str(settings.out), None, model.classes.titles if model.classes else None)
 
     dataset = open_images(settings.dir)
     write = _write_npz if settings.out.suffix == ".npz" else _write_parquet
     _write_once(settings.out, dataset.digest, partial(write, dataset))
-    return Exported(str(settings.out), len(dataset), dataset.classes and dataset.classes.titles)
+    return Exported(
+        str(settings.out), len(dataset), dataset.classes.titles if dataset.classes else None
+    )
 
 
 def _write_once(out: Path, digest: str, write: Callable[[Path], None]) -> None:

@@ -167,6 +167,6 @@ def _dry_run(labels: Labels, rule: Rule, quota: int | None) -> DryRun:
             "kept": int(counts.sum()),
             "smallest_class": int(counts.min()),
         }
-        for threshold, counts in zip(thresholds, kept.clip(max=quota), strict=True)
+        for threshold, counts in zip(thresholds, kept.clip(0, quota), strict=True)
     ]
     return DryRun(sum(shard.rows for shard in labels.shards), rows)

@@ -11,6 +11,7 @@ from proxygen.sources.shards import datasets_in
 from proxygen.sources.source import Sizing
 from proxygen.store.dataset import Dataset, read_table
 from proxygen.store.reader import Reader
+from proxygen.store.records import Shape
 from proxygen.store.splits import Subset, copies
 
 
@@ -19,7 +20,7 @@ class Imported:
     out: str
     count: int
     splits: dict[str, int]  # empty if the source has none
-    shape: tuple[int, int, int]
+    shape: Shape
     classes: list[str] | None
     copies: dict[str, int]  # by split, the images that are also in the training split
 
@@ -40,7 +41,7 @@ def import_data(settings: Import) -> Imported:
         sum(map(len, splits.values())),
         {name: len(dataset) for name, dataset in splits.items() if name},
         first.shape,
-        first.classes and first.classes.titles,
+        first.classes.titles if first.classes else None,
         {
             name: _report_copies(other, first)
             for name, other in splits.items()

@@ -29,6 +29,13 @@ from proxygen.store.workers import Worker
 
 # A UNet's memory for each pixel, against a ResNet-18's.
 _UNET_COST = 4
+# Each sampler's steps (None for every level of the model) and their spacing.
+_DEFAULTS = {
+    "unipc": (20, "karras"),
+    "dpm++": (20, "karras"),
+    "ddim": (50, "quadratic"),
+    "ddpm": (None, "linear"),
+}
 
 
 @dataclass(frozen=True)
@@ -46,12 +53,12 @@ def sample(settings: Sample) -> Sampled:
     worker = Worker.choose(settings.worker)
     generator = Generator.load(settings.model)
     shape, sigmas = generator.shape, generator.sigmas
-    steps = settings.steps or min(
-        len(sigmas), {"ddpm": len(sigmas), "ddim": 50}.get(settings.sampler, 20)
-    )
+    usual_steps, usual_spacing = _DEFAULTS[settings.sampler]
+    steps = settings.steps or min(len(sigmas), usual_steps or len(sigmas))
+    spacing = settings.spacing or usual_spacing
     if steps > len(sigmas):
         raise Refused(f"{settings.model} has {len(sigmas):,} noise levels. Lower --steps to that.")
-    levels = choose_levels(sigmas, steps, settings.spacing)
+    levels = choose_levels(sigmas, steps, spacing)
     shard_size = settings.shard_size or default_shard_size(shape)
     check_shard_size(shape, shard_size, settings.count)
     backend = Backend.choose(
@@ -66,7 +73,8 @@ def sample(settings: Sample) -> Sampled:
         {
             "model": generator.digest(),
             "steps": steps,
-            **settings.pick("sampler", "spacing", "seed"),
+            "spacing": spacing,
+            **settings.pick("sampler", "seed"),
         },
         plan=plan_spans(settings.count, shard_size, Folder.find(settings.out)),
         facts=dataset_facts(shape, generator.classes),

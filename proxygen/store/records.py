@@ -40,7 +40,7 @@ class Images(NamedTuple):
     pixels: Bytes  # N×H×W×C
     labels: Integers | None
 
-    def select(self, rows: slice | NDArray[np.generic]) -> "Images":
+    def select(self, rows: slice | NDArray[np.integer | np.bool_]) -> "Images":
         return Images(self.pixels[rows], None if self.labels is None else self.labels[rows])
 
     @classmethod
@@ -98,7 +98,7 @@ class Layout:
         self.pngs(records)[:] = np.frombuffer(self._png, np.uint8)
         for in_record, in_raster in self._blocks:
             records[:, in_record] = raster[:, in_raster]
-        records[:, self._adler] = _big_endian([zlib.adler32(row) for row in raster])
+        records[:, self._adler] = _big_endian([zlib.adler32(row.data) for row in raster])
         records[:, self._crc] = self._crcs(records)
 
         if images.labels is not None:

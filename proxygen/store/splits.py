@@ -140,7 +140,7 @@ def stratified(
         shares = np.diff(np.cumsum(counts) * size // counts.sum(), prepend=0)
         quotas = np.minimum(shares, np.maximum(counts - taken - 1, 0))
         ranks = [
-            start + shuffled(np.arange(first, first + quota), count, key=label)
+            start + shuffled(np.arange(first, first + quota), int(count), key=label)
             for label, (start, first, quota, count) in enumerate(
                 zip(class_starts, taken, quotas, counts, strict=True)
             )

@@ -69,8 +69,8 @@ class ClassifierPlan:
     threat: Threat | None = None
 
     def fingerprint(self) -> dict[str, Any]:
-        names = ("arch", "batch_size", "crop", "flip", "label_smoothing")
-        names += ("validate_every", "validation_count")
+        names = ["arch", "batch_size", "crop", "flip", "label_smoothing"]
+        names += ["validate_every", "validation_count"]
         return asdict(Recipe.of(self.settings)) | self.settings.pick(*names)
 
     def job(self, *, passes: int, **learner_settings: Any) -> Classifying:
@@ -82,7 +82,7 @@ class ClassifierPlan:
         backend = Backend.choose(
             settings, half=torch.bfloat16, pixel_passes=images * dataset.shape.area
         )
-        if self.method.second_order:
+        if not self.method.compilable:
             backend = Backend(backend.device, backend.dtype)
         with own_random_state(backend.device):
             seed_globally(backend.device, derive_seed(settings.seed, "weights"))

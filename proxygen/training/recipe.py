@@ -39,9 +39,8 @@ class Recipe:
         return self.lr * shapes[self.schedule]
 
     def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
-        decayed, spared = [], []
-        for weight in model.parameters():
-            (decayed if self.decay_norms or weight.ndim > 1 else spared).append(weight)
+        decayed = [each for each in model.parameters() if self.decay_norms or each.ndim > 1]
+        spared = [each for each in model.parameters() if not self.decay_norms and each.ndim <= 1]
         groups = [
             {"params": decayed, "weight_decay": self.weight_decay},
             {"params": spared, "weight_decay": 0.0},

@@ -1,0 +1,65 @@
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from proxygen.attacks.gradient import input_gradient, step_size, wrong_class_odds
+from proxygen.backend import Network
+from proxygen.methods.batch import Batch
+from proxygen.methods.method import Learner, Method
+from proxygen.settings.base import setting
+
+
+class AdaptiveEps(Method):
+    """Balaji et al. 2019: each image has a radius of its own, as large as it can bear."""
+
+    name = "adaptive-eps"
+    warmup: float = setting(
+        "The share of steps at the common ε.", default=0.05, at_least=0, at_most=1
+    )
+    probe: float = setting("How far a radius is probed, in units of ε.", default=1.9 / 8, above=0)
+    smoothing: float = setting(
+        "How far it then moves to the choice.", default=0.1, above=0, at_most=1
+    )
+
+    def start(self, learner: Learner) -> None:
+        # In units of ε.
+        learner.state["radii"] = learner.zeros(learner.real_count) + 1
+
+    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+        if learner.progress <= self.warmup:
+            yield batch.backward(learner.loss(learner.pgd(batch), batch))
+            return
+        frozen, table = learner.frozen(), learner.state["radii"]
+
+        def is_right(images: Tensor) -> Tensor:
+            with torch.no_grad():
+                return frozen(images).argmax(dim=1) == batch.labels
+
+        # A synthetic image is seen about once, so it starts from the mean.
+        radii = table[batch.real_rows].where(batch.real_rows >= 0, table.mean())
+        choice = (radii - self.probe).clamp_min(0)
+        for candidate in (radii, radii + self.probe):
+            choice = candidate.where(is_right(self._pgd(learner, batch, frozen, candidate)), choice)
+        right = is_right(batch.images)
+        radii = radii.lerp(choice * right, self.smoothing)
+
+        # A row that comes twice takes the mean, and synthetic images land in a spare last cell.
+        rows, spare = batch.gather(batch.real_rows) % (len(table) + 1), table.new_zeros(1)
+        table.copy_(
+            torch.cat([table, spare]).scatter_reduce(
+                0, rows, batch.gather(radii), "mean", include_self=False
+            )[:-1]
+        )
+        yield batch.backward(learner.loss(self._pgd(learner, batch, frozen, radii * right), batch))
+
+    def _pgd(self, learner: Learner, batch: Batch, network: Network, radii: Tensor) -> Tensor:
+        """PGD in balls of these radii, as a common ball that each image's radius stretches."""
+        threat, clean, scale = learner.threat, batch.images, radii.view(-1, 1, 1, 1)
+        delta, size = threat.offset(clean, batch), step_size(threat, learner.attack_steps)
+        for _ in range(learner.attack_steps):
+            images = (clean + scale * delta).clamp(0, 1)
+            gradient, _ = input_gradient(network, images, wrong_class_odds(batch.labels))
+            delta = (images - clean) / scale.clamp_min(1e-6)
+            delta = threat.shrink(delta + size * threat.steepest(gradient))
+        return (clean + scale * delta).clamp(0, 1)

@@ -1,0 +1,35 @@
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from proxygen.attacks.gradient import ascend
+from proxygen.methods.batch import Batch
+from proxygen.methods.losses import divergence
+from proxygen.methods.method import Learner, Method
+from proxygen.settings.base import setting
+
+
+class TRADES(Method):
+    """Zhang et al. 2019: CE(x) + β·KL(p(x) ‖ p(x′)), where x′ maximises that divergence."""
+
+    name = "trades"
+    beta: float = setting("The weight of the divergence.", default=6.0, at_least=0)
+
+    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+        frozen, clean = learner.frozen(), batch.images
+        with torch.no_grad():
+            reference = frozen(clean)
+        # The divergence has no gradient at x itself.
+        start = clean + 0.001 * batch.normal(*clean.shape[1:])
+        attacked = ascend(
+            frozen,
+            clean,
+            start,
+            lambda logits: divergence(reference, logits),
+            learner.threat,
+            learner.attack_steps,
+        )
+        logits = learner(clean)
+        robustness = divergence(logits, learner(attacked))
+        yield batch.backward(learner.cross_entropy(logits, batch.labels) + self.beta * robustness)
