@@ -30,9 +30,8 @@ class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
         default=None,
         at_least=1,
     )
-    spacing: Literal["karras", "quadratic", "linear"] | None = setting(
-        "How the steps are spread over the noise levels. Default: what suits the sampler.",
-        default=None,
+    spacing: Literal["quadratic", "karras", "linear"] = setting(
+        "How the steps are spread over the noise levels.", default="quadratic"
     )
     shard_size: int | None = setting(
         "Images a shard. Default: 10,000, or fewer if they are large.", default=None, at_least=1

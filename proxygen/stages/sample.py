@@ -29,13 +29,8 @@ from proxygen.store.workers import Worker
 
 # A UNet's memory for each pixel, against a ResNet-18's.
 _UNET_COST = 4
-# Each sampler's steps (None for every level of the model) and their spacing.
-_DEFAULTS = {
-    "unipc": (20, "karras"),
-    "dpm++": (20, "karras"),
-    "ddim": (50, "quadratic"),
-    "ddpm": (None, "linear"),
-}
+# ddpm visits every level of the model.
+_USUAL_STEPS = {"unipc": 20, "dpm++": 20, "ddim": 50}
 
 
 @dataclass(frozen=True)
@@ -53,12 +48,10 @@ def sample(settings: Sample) -> Sampled:
     worker = Worker.choose(settings.worker)
     generator = Generator.load(settings.model)
     shape, sigmas = generator.shape, generator.sigmas
-    usual_steps, usual_spacing = _DEFAULTS[settings.sampler]
-    steps = settings.steps or min(len(sigmas), usual_steps or len(sigmas))
-    spacing = settings.spacing or usual_spacing
+    steps = settings.steps or min(len(sigmas), _USUAL_STEPS.get(settings.sampler, len(sigmas)))
     if steps > len(sigmas):
         raise Refused(f"{settings.model} has {len(sigmas):,} noise levels. Lower --steps to that.")
-    levels = choose_levels(sigmas, steps, spacing)
+    levels = choose_levels(sigmas, steps, settings.spacing)
     shard_size = settings.shard_size or default_shard_size(shape)
     check_shard_size(shape, shard_size, settings.count)
     backend = Backend.choose(
@@ -73,8 +66,7 @@ def sample(settings: Sample) -> Sampled:
         {
             "model": generator.digest(),
             "steps": steps,
-            "spacing": spacing,
-            **settings.pick("sampler", "seed"),
+            **settings.pick("sampler", "spacing", "seed"),
         },
         plan=plan_spans(settings.count, shard_size, Folder.find(settings.out)),
         facts=dataset_facts(shape, generator.classes),
