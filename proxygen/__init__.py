@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from proxygen.classifiers.loading import load_classifier as load_classifier
+    from proxygen.cluster.submitting import submit as submit
     from proxygen.errors import Refused as Refused
     from proxygen.methods.batch import Batch as Batch
     from proxygen.methods.method import Learner as Learner
     from proxygen.methods.method import Method as Method
     from proxygen.pipeline.running import run as run
     from proxygen.settings.base import setting as setting
+    from proxygen.stages.assess import assess as assess
     from proxygen.stages.certify import certify as certify
     from proxygen.stages.evaluate import evaluate as evaluate
     from proxygen.stages.export import export as export
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
     from proxygen.stages.fit_generator import fit_generator as fit_generator
     from proxygen.stages.import_data import import_data as import_data
     from proxygen.stages.label import label as label
+    from proxygen.stages.report import report as report
     from proxygen.stages.sample import sample as sample
     from proxygen.stages.status import status as status
     from proxygen.stages.train import train as train
@@ -30,11 +33,12 @@ if TYPE_CHECKING:
 
 _STAGES = (
     *("import_data", "fit_generator", "fit_classifier", "sample", "label", "filter", "train"),
-    *("evaluate", "certify", "export", "status", "verify"),
+    *("evaluate", "certify", "assess", "report", "export", "status", "verify"),
 )
 # Each is imported on first use, so that `import proxygen` does not load torch.
 _MODULE_OF = {name: f"stages.{name}" for name in _STAGES} | {
     "run": "pipeline.running",
+    "submit": "cluster.submitting",
     "load_classifier": "classifiers.loading",
     "open_dataset": "training.torch_dataset",
     "Refused": "errors",

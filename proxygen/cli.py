@@ -14,14 +14,13 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import typer
 
 from proxygen import stopping
+from proxygen.cluster.submitting import submit
 from proxygen.commands import COMMANDS
-from proxygen.errors import Refused, Stopped
+from proxygen.errors import REFUSED, STOPPED, Refused, Stopped
 from proxygen.pipeline.running import run
 from proxygen.progress import log, log_to_stderr
 from proxygen.settings.base import Settings, flag, value_type
-from proxygen.settings.pipelines import Run
-
-REFUSED, STOPPED = 2, 75
+from proxygen.settings.pipelines import Run, Submit
 
 _REMEDIES = {
     errno.ENOSPC: "Free some space",
@@ -52,6 +51,7 @@ def build_app() -> typer.Typer:
     fit = typer.Typer(help="Train a generator or a labeller on real images.", **plain)
     app.add_typer(fit, name="fit")
     app.command("run")(_callback(Run, lambda settings: run(**vars(settings))))
+    app.command("submit")(_callback(Submit, lambda settings: submit(**vars(settings))))
     for name, command in COMMANDS.items():
         group = fit if name.startswith("fit ") else app
         group.command(name.removeprefix("fit "))(_callback(command.settings, command.run))
@@ -67,7 +67,8 @@ def _callback(declared: type[Settings], perform: Callable[[Any], Any]) -> Callab
                 result = perform(declared(**given))
         except Exception as error:
             _exit_on(error, as_json)
-        print(json.dumps(dataclasses.asdict(result)) if as_json else result)
+        if os.environ.get("RANK", "0") == "0":
+            print(json.dumps(dataclasses.asdict(result)) if as_json else result)
 
     # Required settings first; then a command's own, which come last in its class.
     fields = dataclasses.fields(declared)

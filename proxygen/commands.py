@@ -33,6 +33,8 @@ COMMANDS = {
     "train": Command(training.Train, "train"),
     "evaluate": Command(inference.Evaluate, "evaluate"),
     "certify": Command(inference.Certify, "certify"),
+    "assess": Command(inference.Assess, "assess"),
+    "report": Command(data.Report, "report"),
     "export": Command(data.Export, "export"),
     "status": Command(data.Status, "status"),
     "verify": Command(data.Verify, "verify"),

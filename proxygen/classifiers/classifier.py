@@ -79,9 +79,9 @@ class Classifier(nn.Module):
         """The pixels that the network works on for an image of this shape."""
         return math.prod(self.preprocessing.size or shape[1:])
 
-    def inspect(self, images: Tensor, owner: str) -> Classes:
-        """Try a few of `owner`'s images, and learn what the network gives for them."""
-        shape = Shape(*images.shape[1:])
+    def inspect(self, shape: Shape, owner: str) -> Classes:
+        """Try images of `owner`'s shape, and learn what the network gives for them."""
+        images = torch.rand(4, *shape, generator=torch.Generator().manual_seed(0))
         if self.shape and self.shape != shape:
             raise Refused(
                 f"{self.name} takes images of size {self.shape}, but {owner} has {shape}. "

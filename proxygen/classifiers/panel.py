@@ -14,7 +14,7 @@ from proxygen.errors import Refused
 from proxygen.progress import Progress
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import Dataset
-from proxygen.store.records import Bytes, Integers, Shape
+from proxygen.store.records import Bytes, Integers
 
 
 def fit_to(models: Sequence[Classifier], datasets: Sequence[Dataset]) -> Classes:
@@ -24,7 +24,7 @@ def fit_to(models: Sequence[Classifier], datasets: Sequence[Dataset]) -> Classes
     """
     for dataset in datasets:
         for model in models:
-            model.inspect(_probe(dataset.shape), dataset.name)
+            model.inspect(dataset.shape, dataset.name)
     everyone: list[Dataset | Classifier] = [*datasets, *models]
     owners = [(each.name, each.classes) for each in everyone if each.classes]
     owner, classes = next((pair for pair in owners if pair[1].names), owners[0])
@@ -33,10 +33,6 @@ def fit_to(models: Sequence[Classifier], datasets: Sequence[Dataset]) -> Classes
     for model in models:
         model.reorder(classes, owner)
     return classes
-
-
-def _probe(shape: Shape) -> Tensor:
-    return torch.rand(4, *shape, generator=torch.Generator().manual_seed(0))
 
 
 class Panel:

@@ -1,78 +1,88 @@
 """From a TOML file and its overrides to stages whose settings have all been checked."""
 
+import json
 import re
 import tomllib
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from proxygen.commands import COMMANDS
 from proxygen.errors import Refused
-from proxygen.settings.base import Settings, suggest
-from proxygen.settings.parsing import text_encoding
-from proxygen.settings.pipelines import Pipelined
+from proxygen.pipeline.step import Step
+from proxygen.settings.base import suggest
+from proxygen.settings.parsing import text_encoding, whole_number
+from proxygen.settings.pipelines import Pipelined, Resources
 
 # Top-level keys that go to every stage which has such a setting. The others are variables.
 _SHARED = ("seed", "device", "precision", "compile")
-_STAGE_COMMANDS = [name for name in COMMANDS if name not in ("export", "status", "verify")]
+_STAGE_COMMANDS = sorted(COMMANDS.keys() - {"report", "export", "status", "verify"})
 
 Table = dict[str, Any]
-
-
-@dataclass(frozen=True)
-class Step:
-    name: str  # of its table and of its folder
-    command: str
-    settings: Settings
-    resources: Table  # what it asks of a cluster
 
 
 def shipped() -> dict[str, Path]:
     # A wheel has them inside the package; a checkout has them beside it.
     package = Path(__file__).parents[1]
-    folder = (
-        package / "pipelines" if (package / "pipelines").is_dir() else package.parent / "pipelines"
-    )
-    return {path.stem: path for path in sorted(folder.glob("*.toml"))}
+    root = package if (package / "pipelines").is_dir() else package.parent
+    return {path.stem: path for path in sorted(root.glob("pipelines/*.toml"))}
 
 
-def read_pipeline(settings: Pipelined) -> list[Step]:
-    document = _load(settings.pipeline)
-    tables = {name: value for name, value in document.items() if isinstance(value, dict)}
-    top = {name: value for name, value in document.items() if name not in tables}
-    if not tables:
-        raise Refused(f"{settings.pipeline} has no stages. Give each a table with a `command`.")
-    for key, value in (settings.set or {}).items():
-        _override(top, tables, key, value)
-    top |= {
-        key: value for key, value in settings.pick("seed", "device").items() if value is not None
-    }
-
-    reader = _Reader(top, tables, settings.out)
-    steps = []
-    for name in tables:
-        try:
-            steps.append(reader.step(name))
-        except Refused as refusal:
-            raise Refused(f"In [{name}] of {settings.pipeline}: {refusal}") from None
-    for key in top.keys() - reader.used - set(_SHARED):
-        known = sorted({*_SHARED, *reader.used})
-        raise Refused(
-            f"Unknown key {key!r} at the top of {settings.pipeline}. {suggest(key, known)}"
-        )
-    return steps
-
-
-def _load(reference: str) -> Table:
+def pipeline_text(reference: str) -> str:
     path = shipped().get(reference, Path(reference))
     if not path.is_file():
         raise Refused(f"{path} does not exist. Give a TOML file, or one of {', '.join(shipped())}.")
+    return path.read_text(text_encoding(path))
+
+
+def read_pipeline(settings: Pipelined) -> dict[str, Step]:
+    """The stages by name, in order."""
+    source, document = settings.pipeline, _load(settings.pipeline)
+    tables = {name: _plain_keys(each) for name, each in document.items() if isinstance(each, dict)}
+    top = {name: value for name, value in document.items() if name not in tables}
+    tables.setdefault("resources", {})
+    overrides = _overrides(settings)
+    known = sorted(
+        {*_SHARED, *re.findall(r'"\$([\w-]+)"', json.dumps([tables, overrides], default=str))}
+    )
+    for key, value in overrides.items():
+        _override(top, tables, key, value)
+    for key in sorted(top.keys() - set(known)):
+        raise Refused(f"Unknown key {key!r} at the top of {source}. {suggest(key, known)}")
+
+    resources, steps = tables.pop("resources"), dict[str, Step]()
+    for name in tables:
+        try:
+            steps[name] = _step(name, _inherited(tables, name), top, resources, steps, settings.out)
+        except Refused as refusal:
+            raise Refused(f"In [{name}] of {source}: {refusal}") from None
+    if not steps:
+        raise Refused(f"{source} has no stages. Give each a table with a `command`.")
+    return steps
+
+
+def run_arguments(settings: Pipelined, pipeline: str) -> list[str]:
+    """The arguments with which another process runs the same pipeline, read from `pipeline`."""
+    overrides = [
+        f"--set={key}={json.dumps(value, default=str) if isinstance(value, list | tuple) else value}"
+        for key, value in _overrides(settings).items()
+    ]
+    return ["run", pipeline, f"--out={settings.out}", *overrides]
+
+
+def _overrides(settings: Pipelined) -> Table:
+    flags = {
+        key: value for key, value in settings.pick("seed", "device").items() if value is not None
+    }
+    return {**(settings.set or {}), **flags}
+
+
+def _load(reference: str) -> Table:
     try:
-        return tomllib.loads(path.read_text(text_encoding(path)))
+        return tomllib.loads(pipeline_text(reference))
     except tomllib.TOMLDecodeError as error:
         raise Refused(
-            f'{path} is not valid TOML: {error}. Values such as "8/255" and "6M" need straight '
-            "quotes, and paths with backslashes single ones."
+            f'{reference} is not valid TOML: {error}. Values such as "8/255" and "6M" need '
+            "straight quotes, and paths with backslashes single ones."
         ) from None
 
 
@@ -81,20 +91,18 @@ def _override(top: Table, tables: dict[str, Table], key: str, value: object) -> 
         try:
             value = tomllib.loads(f"value = {value}")["value"]
         except tomllib.TOMLDecodeError as error:
-            raise Refused(
-                f"--set {key} has a list or a string that is not TOML: {error}."
-            ) from None
+            raise Refused(f"The value of --set {key} is not TOML: {error}.") from None
     target, *path = key.split(".")
     if not path:
         top[target] = value
         return
-    names = [name for name in tables if _plain(name) == target] or [
-        name for name in tables if _plain(str(_inherited(tables, name).get("command"))) == target
-    ]
+    commands = {name: str(_inherited(tables, name).get("command")) for name in tables}
+    names = [name for name in tables if _plain(name) == _plain(target)]
+    names = names or [name for name in tables if _plain(commands[name]) == _plain(target)]
     if not names:
         raise Refused(f"--set {key} names no stage. {suggest(target, list(tables))}")
     for name in names:
-        table = tables[name] = _with_plain_keys(tables[name])
+        table = tables[name]
         for inner in path[:-1]:
             if not isinstance(table := table.setdefault(inner, {}), dict):
                 raise Refused(f"--set {key}: {inner!r} is not a table.")
@@ -106,58 +114,69 @@ def _plain(name: str) -> str:
     return re.sub("[- ]", "_", name)
 
 
-def _with_plain_keys(table: Table) -> Table:
+def _plain_keys(table: Table) -> Table:
     return {_plain(key): value for key, value in table.items()}
 
 
 def _inherited(tables: dict[str, Table], name: str) -> Table:
     """A stage's table over that of the earlier stage which it is `like`."""
-    table = _with_plain_keys(tables[name])
+    table = dict(tables[name])
     like, earlier = table.pop("like", None), list(tables)[: list(tables).index(name)]
     if like is not None and like not in earlier:
-        raise Refused(f"`like` must name an earlier stage, not {like!r}.")
+        raise Refused(f"`like` in [{name}] must name an earlier stage, not {like!r}.")
     return table if like is None else _inherited(tables, like) | table
 
 
-class _Reader:
-    def __init__(self, top: Table, tables: dict[str, Table], out: Path) -> None:
-        self._top, self._tables, self._out = top, tables, out
-        self._earlier: list[str] = []
-        self.used: set[str] = set()
+def _step(
+    name: str, table: Table, top: Table, resources: Table, earlier: dict[str, Step], out: Path
+) -> Step:
+    if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
+        raise Refused("A stage's name is its folder's. Use letters, digits, - and _ only.")
+    command, own_resources = table.pop("command", None), table.pop("resources", {})
+    if command not in _STAGE_COMMANDS:
+        raise Refused(f"Unknown `command` {command!r}. {suggest(str(command), _STAGE_COMMANDS)}")
+    if "out" in table:
+        raise Refused("A stage writes the folder of its own name. Leave out `out`.")
+    if not isinstance(own_resources, dict):
+        raise Refused("`resources` must be a table, as in resources = { gpus = 2 }.")
+    kept = _count(table.pop("kept")) if command == "filter" and "kept" in table else None
+    needs = []
 
-    def step(self, name: str) -> Step:
-        if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
-            raise Refused("A stage's name is its folder's. Use letters, digits, - and _ only.")
-        table = _inherited(self._tables, name)
-        command, resources = table.pop("command", None), table.pop("resources", {})
-        if command not in _STAGE_COMMANDS:
-            raise Refused(
-                f"Unknown `command` {command!r}. {suggest(str(command), _STAGE_COMMANDS)}"
-            )
-        if "out" in table:
-            raise Refused("A stage writes the folder of its own name. Leave out `out`.")
-        declared = COMMANDS[command].settings
-        shared = {
-            key: self._top[key] for key in _SHARED if key in self._top and key in declared.names()
-        }
-        values = shared | {key: self._resolve(value) for key, value in table.items()}
-        settings = declared.from_mapping({**values, "out": self._out / name})
-        self._earlier.append(name)
-        return Step(name, command, settings, resources)
-
-    def _resolve(self, value: object) -> object:
+    def resolve(value: object) -> object:
         """`$name` stands for an earlier stage's folder, or for a top-level value."""
         if isinstance(value, list):
-            return [self._resolve(each) for each in value]
+            return list(map(resolve, value))
         if not (isinstance(value, str) and value.startswith("$")):
             return value
-        name = value[1:]
-        if name in self._earlier:
+        if value[1:] in earlier:
+            needs.append(value[1:])
             # Never a bare name, which could be taken for a dataset's.
-            return (
-                str((self._out / name).absolute()) if self._out == Path() else str(self._out / name)
+            return f"{out}/{value[1:]}"
+        if value[1:] not in top:
+            raise Refused(
+                f"{value} is neither an earlier stage nor set. Give --set {value[1:]}=VALUE."
             )
-        if name not in self._top:
-            raise Refused(f"{value} is neither an earlier stage nor set. Give --set {name}=VALUE.")
-        self.used.add(name)
-        return self._top[name]
+        return top[value[1:]]
+
+    declared = COMMANDS[command].settings
+    values = {key: top[key] for key in _SHARED if key in top and key in declared.names()}
+    values |= {key: resolve(value) for key, value in table.items()}
+    settings = declared.from_mapping(values | {"out": out / name})
+    step = Step(
+        name,
+        command,
+        settings,
+        Resources.from_mapping(resources | _plain_keys(own_resources)),
+        needs,
+        kept,
+    )
+    if kept and not step.upstream(earlier, "sample"):
+        raise Refused("It has `kept`, but no `sample` stage leads to it.")
+    return step
+
+
+def _count(kept: object) -> int:
+    try:
+        return whole_number(kept)
+    except ValueError as expected:
+        raise Refused(f"`kept` must be {expected}, not {kept!r}.") from None

@@ -1,6 +1,10 @@
-"""Uncertainty of measured shares."""
+"""Uncertainty of measured figures."""
 
 import math
+import statistics
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
 
 _Z = 1.959964
 
@@ -14,3 +18,32 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
 
 def with_interval(share: float, interval: tuple[float, float]) -> str:
     return f"{share:.1%} ({100 * interval[0]:.1f}–{100 * interval[1]:.1f})"
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    interval: tuple[float, float]  # 95%
+    count: int  # the images behind it
+    floor: float | None = None  # what real images score against other real ones
+
+    @classmethod
+    def of_share(cls, hits: int, count: int, floor: float | None = None) -> Self:
+        return cls(hits / count, wilson(hits, count), count, floor)
+
+    @classmethod
+    def with_error(cls, value: float, error: float, count: int, floor: float | None = None) -> Self:
+        """From a standard error."""
+        value, radius = float(value), _Z * float(error)
+        return cls(value, (value - radius, value + radius), count, floor)
+
+    @classmethod
+    def of_mean(cls, values: Sequence[float]) -> Self:
+        error = statistics.stdev(values) / math.sqrt(len(values)) if len(values) > 1 else 0
+        return cls.with_error(statistics.fmean(values), error, len(values))
+
+    def minus(self, other: Self) -> Self:
+        """The difference from an independent estimate."""
+        radii = [(each.interval[1] - each.interval[0]) / 2 for each in (self, other)]
+        count = min(self.count, other.count)
+        return self.with_error(self.value - other.value, math.hypot(*radii) / _Z, count)

@@ -11,7 +11,7 @@ from proxygen.store.labels import Scores
 from proxygen.store.records import Integers
 
 # An image gets the first of these that applies to it.
-REASONS = ("disagreement", "low_confidence", "over_quota")
+REASONS = ("disagreement", "low_confidence", "copy", "low_realism", "over_quota")
 KEPT = -1
 
 _NUMBER_BITS = 32
@@ -29,6 +29,9 @@ class Rule:
     min_confidence: float
     confident: str
     agreement: bool
+    drop_copies: bool = False
+    min_realism: float = 0.0
+    rank: str = "confidence"
     cutoffs: tuple[int, ...] | None = None  # for each class, the lowest rank that is kept
 
     def judge(self, scores: Scores) -> Verdicts:
@@ -39,12 +42,18 @@ class Rule:
         reduce = np.max if self.confident == "any" else np.min
         sure = reduce(scores.confidences, axis=1) >= np.float32(self.min_confidence)
 
-        # Positive floats sort as their bits do. Of equal confidences, the lower number wins.
-        support = (scores.confidences * (scores.predictions == labels[:, None])).mean(axis=1)
-        ranks = support.view(np.uint32).astype(np.uint64) << _NUMBER_BITS
+        copied = scores.novelty < 1 if self.drop_copies and scores.novelty is not None else False
+        unrealistic = False if scores.realism is None else scores.realism < self.min_realism
+
+        merit = (scores.confidences * (scores.predictions == labels[:, None])).mean(axis=1)
+        if self.rank == "realism" and scores.realism is not None:
+            merit = scores.realism
+        # Positive floats sort as their bits do. Of equals, the lower number wins.
+        ranks = merit.view(np.uint32).astype(np.uint64) << _NUMBER_BITS
         ranks |= (2**_NUMBER_BITS - 1 - scores.numbers).astype(np.uint64)
         cutoffs = np.array(self.cutoffs, np.uint64)[labels] if self.cutoffs else 0
-        reasons = np.select([~agreed, ~sure, ranks < cutoffs], range(len(REASONS)), KEPT)
+        faults = np.broadcast_arrays(~agreed, ~sure, copied, unrealistic, ranks < cutoffs)
+        reasons = np.select(faults, range(len(REASONS)), KEPT)
         return Verdicts(labels, reasons, ranks)
 
     def with_quota(

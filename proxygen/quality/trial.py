@@ -17,9 +17,10 @@ from proxygen.classifiers.panel import fit_to
 from proxygen.progress import Progress, log
 from proxygen.settings.inference import Testing
 from proxygen.sources.opening import open_real
+from proxygen.store import files
 from proxygen.store.background import Publisher
 from proxygen.store.dataset import read_table, table_part
-from proxygen.store.folder import Folder
+from proxygen.store.folder import SUMMARY, Folder
 from proxygen.store.records import Integers
 from proxygen.store.shuffle import shuffled
 from proxygen.store.spans import plan_spans, span, span_size
@@ -39,6 +40,9 @@ class Trial:
         self.data = open_real(settings.data)
         self.test = self.data.test
         self.count = min(settings.count or len(self.test), len(self.test))
+        training = Folder.find(Path(settings.model))
+        proxy = training and training.fingerprint.get("synthetic_fraction")
+        self.trained_on = "real + proxy" if proxy else "real only" if training else "unknown"
         self._model_digest = classifier_digest(self.model)
         self.classes = fit_to([self.model], [self.data.dataset])
         self.backend = Backend(choose_device(settings.device))
@@ -74,6 +78,12 @@ class Trial:
             if len(receipts) < len(folder.plan):
                 return None
             return pa.concat_tables(read_table(folder, each) for each in receipts)[: self.count]
+
+    def record(self, summary: Mapping[str, Any]) -> None:
+        """Put the summary beside the per-image results, for `report` and for people."""
+        if self.settings.out:
+            with Folder.open(self.settings.out).lock():
+                files.write_if_changed(self.settings.out / SUMMARY, files.to_json(summary))
 
     def _fill(self, folder: Folder, measure: Callable[[Exam], dict[str, Any]]) -> None:
         todo, order = self.worker.todo(folder), self._order()

@@ -8,6 +8,7 @@ from proxygen.settings.base import Settings, setting
 
 Norm = Literal["linf", "l2"]
 
+DATASET_NAMES = ("digits", "cifar10", "cifar100", "svhn")
 DATA_HELP = "Real images: a dataset's name, or a path in any form that `import` reads."
 CLASSIFIER_HELP = "A folder that proxygen wrote, hf-hub:ID, local-dir:PATH or file.py:function."
 

@@ -35,8 +35,15 @@ class Filter(Sharded):
         "Drop images on which the votes differ. Without it the surest classifier decides.",
         default=True,
     )
-    per_class: int | None = setting(
-        "Keep only the most confident N of each class.", default=None, at_least=1
+    per_class: int | None = setting("Keep only the best N of each class.", default=None, at_least=1)
+    rank: Literal["confidence", "realism"] = setting(
+        "What --per-class goes by.", default="confidence"
+    )
+    min_realism: float = setting(
+        "The realism asked for, from `label --discriminator`.", default=0.0, at_least=0, at_most=1
+    )
+    drop_copies: bool = setting(
+        "Drop what `label --copies` found near a real image.", default=False
     )
     dry_run: bool = setting("Write nothing, and count what each threshold keeps.", default=False)
     out: Path | None = setting("The folder to write, or to finish.", default=None)
@@ -57,6 +64,12 @@ class Export(Settings):
         super().check()
         if self.out.suffix not in (".npz", ".parquet", ".pt2"):
             raise Refused(f"--out must end in .npz, .parquet or .pt2, unlike {self.out}.")
+
+
+class Report(Settings):
+    """Write DIR/report.html: one self-contained page for a stage or a whole run."""
+
+    dir: Path = setting("A folder that proxygen wrote.", positional=True)
 
 
 class Status(Settings):

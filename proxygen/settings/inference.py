@@ -45,10 +45,36 @@ class Label(Sharded, Accelerated, Batched, WritesFolder):
     classifier: Sequence[str] = setting(f"{CLASSIFIER_HELP} Give it once for each.")
     data: str | None = setting("Real images on which to check each classifier first.", default=None)
 
+    copies: bool = setting("Also measure how near each image is to one in --data.", default=False)
+    discriminator: str | None = setting(
+        "Also score realism, with a discriminator that `assess` trained.", default=None
+    )
+
     def check(self) -> None:
         super().check()
         if not self.classifier:
             raise Refused("Give at least one --classifier.")
+        if self.copies and not self.data:
+            raise Refused("--copies needs the real images. Give --data.")
+
+
+class Assess(OnDevice, Seeded, WritesFolder):
+    """Measure how close synthetic images are to real ones, and whether they copy them."""
+
+    proxy: str = setting("Synthetic images, in any form that `import` reads.", positional=True)
+    real: str = setting(DATA_HELP)
+    model: str | None = setting("A classifier whose robustness to break down.", default=None)
+    norm: Norm | None = setting("Default: the model's, or linf.", default=None)
+    features: str | None = setting(
+        "The classifier whose features to compare. Default: a small one, trained here.",
+        default=None,
+    )
+    count: int = setting(
+        "The most images of each kind to use.", default=2000, at_least=20, at_most=20_000
+    )
+    steps: int = setting("Training steps of each discriminator.", default=300, at_least=1)
+    fid: bool = setting("Also measure standard FID, with torch-fidelity.", default=False)
+    fid_weights: Path | None = setting("Its Inception weights, if not downloaded.", default=None)
 
 
 class Testing(Sharded, OnDevice, Batched, Seeded):

@@ -13,8 +13,6 @@ from proxygen.store.classes import Classes
 from proxygen.store.records import Images
 from proxygen.store.splits import stratified
 
-NAMES = ("digits", "cifar10", "cifar100", "svhn")
-
 # What torchvision leaves in its `root`.
 _DOWNLOADS = {
     "cifar10": "cifar-10-batches-py",

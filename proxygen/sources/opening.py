@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from proxygen.progress import log
+from proxygen.settings.common import DATASET_NAMES
 from proxygen.sources.converting import convert, source_digest
-from proxygen.sources.named import NAMES
 from proxygen.sources.recognising import cache_root, recognise
 from proxygen.sources.shards import datasets_in
 from proxygen.sources.source import WHOLE, Sizing
@@ -27,7 +27,7 @@ def open_images(reference: str) -> Dataset:
 
 
 def open_splits(reference: str) -> dict[str, Dataset]:
-    folder = None if reference in NAMES else Folder.find(Path(reference))
+    folder = None if reference in DATASET_NAMES else Folder.find(Path(reference))
     return datasets_in(folder or _cached(reference), reference)
 
 

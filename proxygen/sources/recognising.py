@@ -5,10 +5,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from proxygen.errors import Refused
+from proxygen.settings.common import DATASET_NAMES
 from proxygen.sources.arrays import open_arrays
 from proxygen.sources.decoding import SUFFIXES
 from proxygen.sources.folders import open_folder
-from proxygen.sources.named import NAMES, find_download, open_named
+from proxygen.sources.named import find_download, open_named
 from proxygen.sources.parquet import open_parquet
 from proxygen.sources.shards import open_shards
 from proxygen.sources.source import Source, walk
@@ -33,11 +34,11 @@ def cache_root() -> Path:
 
 def recognise(reference: str) -> Source:
     """A known name wins over a folder of that name, which is written `./name`."""
-    if reference in NAMES:
+    if reference in DATASET_NAMES:
         return open_named(reference, cache_root() / "downloads")
     path = Path(reference)
     if not path.exists():
-        raise Refused(f"{path} does not exist. Give a path, or one of {', '.join(NAMES)}.")
+        raise Refused(f"{path} does not exist. Give a path, or one of {', '.join(DATASET_NAMES)}.")
     if folder := Folder.find(path):
         return open_shards(folder)
     return find_download(path) or (_directory(path) if path.is_dir() else _file(path))

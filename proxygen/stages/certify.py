@@ -1,6 +1,6 @@
 """`proxygen certify`"""
 
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import numpy as np
@@ -72,7 +72,7 @@ def certify(settings: Certify) -> Certified:
     hits = {
         sigma * multiple: int(np.sum(correct & (radii >= sigma * multiple))) for multiple in _RADII
     }
-    return Certified(
+    summary = Certified(
         sigma,
         complete=True,
         count=count,
@@ -83,3 +83,5 @@ def certify(settings: Certify) -> Certified:
             for radius, n in hits.items()
         ],
     )
+    trial.record(asdict(summary))
+    return summary

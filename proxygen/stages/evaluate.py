@@ -29,6 +29,7 @@ class Evaluated:
     suite: str
     norm: str
     eps: float
+    trained_on: str
     complete: bool = False  # until every worker is done, nothing below is filled in
     count: int = 0
     clean_accuracy: float = 0.0
@@ -106,8 +107,10 @@ def evaluate(settings: Evaluate) -> Evaluated:
         "evaluate", {"attack": suite.name, **asdict(threat), "curve": radii}, measure
     )
     if results is None:
-        return Evaluated(suite.name, threat.norm, threat.eps)
-    return _summary(results, trial, suite, threat, radii)
+        return Evaluated(suite.name, threat.norm, threat.eps, trial.trained_on)
+    summary = _summary(results, trial, suite, threat, radii)
+    trial.record(asdict(summary))
+    return summary
 
 
 def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
@@ -148,6 +151,7 @@ def _summary(
         suite.name,
         threat.norm,
         threat.eps,
+        trial.trained_on,
         complete=True,
         count=count,
         clean_accuracy=float(clean.mean()),
@@ -189,6 +193,6 @@ def _warnings(results: pa.Table, broken_by: np.ndarray, trial: Trial) -> list[st
         warnings.append(
             f"{masked}: the model is random, and changed its class on {unsteady:,} images."
         )
-    if copied := copies(trial.test, trial.data.train):
+    if copied := copies(trial.test.pieces(), trial.data.train):
         warnings.append(f"Test images that are copies of training images: {len(copied):,}.")
     return warnings

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +17,9 @@ from proxygen.store.background import Publisher, prefetched
 from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_timm_index
 from proxygen.store.folder import Folder, Part
 from proxygen.store.labels import Labels
-from proxygen.store.records import Images
+from proxygen.store.links import is_present
+from proxygen.store.records import Images, Layout
+from proxygen.store.space import require_space
 from proxygen.store.workers import Worker
 from proxygen.tables import table
 
@@ -65,20 +66,29 @@ class DryRun:
 def filter(settings: Filter) -> Filtered | DryRun:
     worker = Worker.choose(settings.worker)
     labels = Labels.open(settings.labels)
-    rule = Rule(**settings.pick("min_confidence", "confident", "agreement"))
+    chosen = settings.pick(
+        "min_confidence", "confident", "agreement", "drop_copies", "min_realism", "rank"
+    )
+    rule, scored = Rule(**chosen), labels.folder.fingerprint
+    if rule.drop_copies and not scored["copies"]:
+        raise Refused(
+            f"{settings.labels} has no distances for --drop-copies. Run `label --copies`."
+        )
+    if (rule.min_realism or rule.rank == "realism") and not scored["discriminator"]:
+        raise Refused(f"{settings.labels} has no realism scores. Run `label --discriminator`.")
     if settings.dry_run or settings.out is None:
         return _dry_run(labels, rule, settings.per_class)
 
     dataset = _scored_images(labels)
-    _refuse_keeping_nothing(labels, rule)
     if settings.per_class:
         shards = partial(map, labels.read, labels.shards)
         rule = rule.with_quota(settings.per_class, labels.classes.count, shards)
-    chosen = settings.pick("min_confidence", "confident", "agreement", "per_class")
+    stride = Layout(dataset.shape, labelled=True).stride
+    require_space(settings.out, _count_kept(labels, rule) * stride)
     folder = Folder.claim(
         settings.out,
         "filter",
-        {"labels": labels.folder.identity, **chosen},
+        {"labels": labels.folder.identity, **chosen, "per_class": settings.per_class},
         plan=[
             files.digest([shard.digest, images, rule.cutoffs])
             for shard, images in zip(labels.shards, labels.folder.plan, strict=True)
@@ -98,7 +108,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
 
 def _scored_images(labels: Labels) -> Dataset:
     reference, path = labels.images, labels.folder.path
-    if reference.startswith("/") and not Path(reference).exists():
+    if not is_present(reference):
         raise Refused(f"{path} scores {reference}, which is gone. Move the two folders together.")
     dataset = open_images(reference)
     if [shard.digest for shard in dataset.shards] != labels.folder.plan:
@@ -108,18 +118,18 @@ def _scored_images(labels: Labels) -> Dataset:
     return dataset
 
 
-def _refuse_keeping_nothing(labels: Labels, rule: Rule) -> None:
-    dropped = np.zeros(len(REASONS), np.int64)
+def _count_kept(labels: Labels, rule: Rule) -> int:
+    counts = np.zeros(1 + len(REASONS), np.int64)
     for shard in labels.shards:
-        kept, *others = tally(rule.judge(labels.read(shard)), labels.classes.count).sum(axis=1)
-        if kept:
-            return
-        dropped += others
-    raise Refused(
-        f"This filter keeps nothing: the votes differ on {dropped[0]:,} images, and {dropped[1]:,} "
-        f"are under {rule.min_confidence:g} confidence. Lower --min-confidence (--dry-run shows "
-        "the counts), or use better classifiers."
-    )
+        counts += tally(rule.judge(labels.read(shard)), labels.classes.count).sum(axis=1)
+    kept, *dropped = counts.tolist()
+    if not kept:
+        causes = ", ".join(f"{n:,} for {why}" for why, n in zip(REASONS, dropped, strict=True) if n)
+        raise Refused(
+            f"This filter keeps nothing: it drops {causes}. "
+            "Lower --min-confidence (--dry-run shows the counts), or use better models."
+        )
+    return int(kept)
 
 
 def _sift(dataset: Dataset, labels: Labels, rule: Rule, index: int) -> Part:

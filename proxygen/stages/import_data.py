@@ -51,7 +51,7 @@ def import_data(settings: Import) -> Imported:
 
 
 def _report_copies(held_out: Dataset, train: Dataset) -> int:
-    rows = copies(Subset.whole(Reader([held_out])), Subset.whole(Reader([train])))
+    rows = copies(Subset.whole(Reader([held_out])).pieces(), Subset.whole(Reader([train])))
     if rows:
         shard, row = divmod(rows[0], held_out.shards[0].rows)
         table = read_table(held_out.folder, held_out.shards[shard])

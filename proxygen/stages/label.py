@@ -13,15 +13,17 @@ from proxygen.classifiers.loading import classifier_digest, load_classifier
 from proxygen.classifiers.panel import Panel, fit_to
 from proxygen.errors import Refused
 from proxygen.progress import Progress, log
+from proxygen.quality.arc import DISCRIMINATED, REAL
+from proxygen.quality.neighbours import CopyDetector
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Label
-from proxygen.sources.named import NAMES
 from proxygen.sources.opening import open_images, open_real
 from proxygen.store.background import Publisher, prefetched
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import Dataset, table_part
 from proxygen.store.folder import Folder
-from proxygen.store.labels import Scores, link
+from proxygen.store.labels import Scores
+from proxygen.store.links import link
 from proxygen.store.records import Images, Integers
 from proxygen.store.splits import RealData
 from proxygen.store.workers import Worker
@@ -60,14 +62,29 @@ def label(settings: Label) -> Labelled:
     panel = Panel(models, backend, settings.batch_size, dataset)
     accuracies = _check_accuracy(panel, models, real, classes) if real else None
 
+    detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
+    critic = load_classifier(settings.discriminator) if settings.discriminator else None
+    if critic and critic.inspect(dataset.shape, dataset.name) != DISCRIMINATED:
+        raise Refused(f"{critic.name} is no discriminator. Give one from the folder of `assess`.")
+    critics = critic and Panel([critic], backend, settings.batch_size, dataset)
+
     plan = [shard.digest for shard in dataset.shards]
-    images = settings.images if settings.images in NAMES else link(settings.out, settings.images)
     folder = Folder.claim(
         settings.out,
         "label",
-        {"images": dataset.folder.identity, "classifiers": digests, "classes": classes.to_json()},
+        {
+            "images": dataset.folder.identity,
+            "classifiers": digests,
+            "classes": classes.to_json(),
+            "copies": real.digest if real and detector else None,
+            "discriminator": classifier_digest(critic) if critic else None,
+        },
         plan=plan,
-        facts={"images": images, "classes": classes.to_json()},
+        facts={
+            "images": link(settings.out, settings.images),
+            "data": settings.data and link(settings.out, settings.data),
+            "classes": classes.to_json(),
+        },
     )
     todo = worker.todo(folder)
     total = sum(dataset.shards[index].rows for index in todo)
@@ -75,6 +92,13 @@ def label(settings: Label) -> Labelled:
         shards = prefetched(partial(_read, dataset, classes), todo)
         for index, (numbers, (pixels, given)) in zip(todo, shards, strict=True):
             scores = Scores(numbers, given, *panel.score(pixels, progress))
+            if detector:
+                scores = scores._replace(novelty=detector.novelty(pixels))
+            if critics:
+                verdicts, confidences = (each[:, 0] for each in critics.score(pixels))
+                scores = scores._replace(
+                    realism=np.where(verdicts == REAL, confidences, 1 - confidences)
+                )
             publisher.submit(index, table_part(index, scores.to_table()))
 
     finished = folder.finished_parts()

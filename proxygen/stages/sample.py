@@ -23,7 +23,8 @@ from proxygen.store.dataset import (
     write_timm_index,
 )
 from proxygen.store.folder import Folder
-from proxygen.store.records import Images
+from proxygen.store.records import Images, Layout
+from proxygen.store.space import require_space
 from proxygen.store.spans import plan_spans, span, span_size
 from proxygen.store.workers import Worker
 
@@ -54,6 +55,8 @@ def sample(settings: Sample) -> Sampled:
     levels = choose_levels(sigmas, steps, settings.spacing)
     shard_size = settings.shard_size or default_shard_size(shape)
     check_shard_size(shape, shard_size, settings.count)
+    stride = Layout(shape, labelled=bool(generator.classes)).stride
+    require_space(settings.out, settings.count * stride)
     backend = Backend.choose(
         settings,
         half=torch.float16,

@@ -6,7 +6,7 @@ from datetime import timedelta
 from proxygen.settings.base import stage
 from proxygen.settings.data import Status
 from proxygen.store.checkpoints import Checkpoints
-from proxygen.store.folder import Folder, Receipt
+from proxygen.store.folder import Folder, Receipt, busy_seconds
 from proxygen.tables import table
 
 _RECENT_SHARDS = 100
@@ -51,7 +51,7 @@ def status(settings: Status) -> Standing:
 def _standing(folder: Folder | None, name: str) -> Standing:
     if folder is None:
         return Standing(name)
-    if folder.children:
+    if folder.children and not folder.plan:
         stages = [_standing(Folder.find(folder.file(child)), child) for child in folder.children]
         complete = all(each.complete for each in stages)
         # A run's stages count different things, so it counts those that are complete.
@@ -68,21 +68,11 @@ def _standing(folder: Folder | None, name: str) -> Standing:
 
     missing, count = len(folder.plan) - len(receipts), sum(receipt.rows for receipt in receipts)
     recent = sorted(receipts, key=lambda receipt: receipt.finished_at)[-_RECENT_SHARDS:]
-    seconds = _busy_seconds(recent)
+    seconds = busy_seconds(recent)
     if not seconds:
         return Standing(name, folder.stage, not missing, count, missing=missing)
     rate, left = sum(receipt.rows for receipt in recent) / seconds, missing * seconds / len(recent)
     return Standing(name, folder.stage, not missing, count, "images", missing, rate, left)
-
-
-def _busy_seconds(receipts: list[Receipt]) -> float:
-    """The time in which some worker was at these shards: overlaps count once, and pauses not."""
-    total, reached = 0.0, 0.0
-    for start, end in sorted(
-        (each.finished_at - each.seconds, each.finished_at) for each in receipts
-    ):
-        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
-    return total
 
 
 def _training(folder: Folder, name: str, receipts: list[Receipt]) -> Standing:

@@ -15,12 +15,13 @@ from proxygen.settings.training import Train
 from proxygen.sources.opening import open_images, open_real
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
+from proxygen.store.links import link
 from proxygen.store.reader import Reader
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Augmentation, Batches, Mixture
 from proxygen.training.classifying import Classifying
 from proxygen.training.outcome import Trained, finish
-from proxygen.training.planning import ClassifierPlan, with_classifier_defaults
+from proxygen.training.planning import ROBUST_EPOCHS, ClassifierPlan, with_classifier_defaults
 
 _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 
@@ -37,7 +38,7 @@ def train(settings: Train) -> Trained:
     data = open_real(settings.real)
     synthetic = _open_synthetic(settings)
     sources = [load_classifier(reference) for reference in settings.frozen]
-    settings = with_classifier_defaults(settings, data, method, epochs=200)
+    settings = with_classifier_defaults(settings, data, method, epochs=ROBUST_EPOCHS)
     assert settings.batch_size
 
     threat = Threat(settings.norm, settings.eps or _DEFAULT_EPS[settings.norm])
@@ -80,7 +81,10 @@ def train(settings: Train) -> Trained:
         **settings.pick("eps_warmup", "attack_steps", "attack_mode", "augment_synthetic"),
         **plan.fingerprint(),
     }
-    facts = {"synthetic_shards": [len(dataset.shards) for dataset in synthetic]}
+    facts = {
+        "synthetic": [link(settings.out, reference) for reference in settings.synthetic],
+        "synthetic_shards": [len(dataset.shards) for dataset in synthetic],
+    }
     return finish(settings, "train", fingerprint, new_job, facts)
 
 

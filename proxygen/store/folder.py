@@ -15,6 +15,7 @@ from proxygen.store import files
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+SUMMARY = "summary.json"  # of a stage that measures
 _LIBRARIES = ("proxygen", "torch", "diffusers", "timm", "numpy", "pyarrow", "pillow")
 
 
@@ -271,6 +272,16 @@ class Folder:
     def is_complete(self) -> bool:
         children = [self.find(self.file(child)) for child in self.children]
         return not self.missing() and all(child and child.is_complete() for child in children)
+
+
+def busy_seconds(receipts: Sequence[Receipt]) -> float:
+    """The time in which some worker was at these parts: overlaps count once, and pauses not."""
+    total, reached = 0.0, 0.0
+    for start, end in sorted(
+        (each.finished_at - each.seconds, each.finished_at) for each in receipts
+    ):
+        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
+    return total
 
 
 def _visible_entries(path: Path) -> list[str]:

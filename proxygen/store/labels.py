@@ -1,6 +1,5 @@
 """A folder of classifiers' scores: one table for each shard of the images, and no pixels."""
 
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
@@ -12,7 +11,10 @@ from numpy.typing import NDArray
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import read_table, rows_table
 from proxygen.store.folder import Folder, Receipt
+from proxygen.store.links import follow
 from proxygen.store.records import Integers
+
+_OPTIONAL = ("novelty", "realism")
 
 
 class Scores(NamedTuple):
@@ -22,6 +24,9 @@ class Scores(NamedTuple):
     given: Integers | None  # the class that the image came with
     predictions: Integers
     confidences: NDArray[np.float32]
+    # The distance to the nearest real image, in units of the distance that counts as a copy.
+    novelty: NDArray[np.float32] | None = None
+    realism: NDArray[np.float32] | None = None  # a discriminator's probability of "real"
 
     def to_table(self) -> pa.Table:
         table = rows_table(self.numbers, self.given).rename_columns(["id", "given"])
@@ -31,6 +36,9 @@ class Scores(NamedTuple):
         ]:
             rows = pa.FixedSizeListArray.from_arrays(values.ravel(), values.shape[1])
             table = table.append_column(name, rows)
+        for name in _OPTIONAL:
+            if getattr(self, name) is not None:
+                table = table.append_column(name, pa.array(getattr(self, name)))
         return table
 
     @classmethod
@@ -41,7 +49,10 @@ class Scores(NamedTuple):
 
         given = None if table["given"].null_count else table["given"].to_numpy().astype(np.int64)
         predictions = matrix("predictions").astype(np.int64)
-        return cls(table["id"].to_numpy(), given, predictions, matrix("confidences"))
+        optional = {
+            name: table[name].to_numpy() for name in _OPTIONAL if name in table.schema.names
+        }
+        return cls(table["id"].to_numpy(), given, predictions, matrix("confidences"), **optional)
 
 
 @dataclass(frozen=True)
@@ -67,14 +78,3 @@ class Labels:
 
     def read(self, shard: Receipt) -> Scores:
         return Scores.from_table(read_table(self.folder, shard))
-
-
-def link(folder: Path, reference: str) -> str:
-    """A reference as a manifest records it. A path is relative, so folders can move together."""
-    if not Path(reference).exists():
-        return reference
-    return "./" + os.path.relpath(Path(reference).resolve(), folder.resolve())
-
-
-def follow(folder: Path, recorded: str) -> str:
-    return str((folder / recorded).resolve()) if recorded.startswith("./") else recorded

@@ -43,6 +43,10 @@ class Subset:
     def first(self, count: int) -> Images:
         return self.read(np.arange(min(count, len(self))))
 
+    def drawn(self, count: int, *, key: int) -> Images:
+        """Up to `count` different images, chosen at random."""
+        return self.read(shuffled(np.arange(min(count, len(self))), len(self), key=key))
+
     def pieces(self) -> Iterator[Images]:
         """Every image in order, a few megabytes at a time."""
         size = default_shard_size(self.reader.shape) // 4 + 1
@@ -94,6 +98,10 @@ class RealData:
         return self._enough(Subset(self._reader, self._held_out[1]), "testing")
 
     @property
+    def datasets(self) -> list[Dataset]:
+        return list(filter(None, [self.dataset, self.validation_dataset, self.test_dataset]))
+
+    @property
     def digest(self) -> str:
         """Stands for the training and validation images."""
         validation = self.validation_dataset and self.validation_dataset.digest
@@ -106,17 +114,16 @@ class RealData:
         return subset
 
 
-def copies(held_out: Subset, train: Subset) -> list[int]:
-    """The rows of `held_out` whose exact pixels are also in `train`."""
+def copies(wanted: Iterable[Images], among: Subset) -> list[int]:
+    """The rows of the `wanted` images whose exact pixels are also in `among`."""
 
-    def hashes(subset: Subset) -> Iterator[Integers]:
-        for pixels, _ in subset.pieces():
-            yield np.array([hash(image.tobytes()) for image in pixels])
+    def hashes(piece: Images) -> Integers:
+        return np.array([hash(image.tobytes()) for image in piece.pixels])
 
-    wanted = np.concatenate(list(hashes(held_out)))
-    seen = np.zeros(len(wanted), bool)
-    for piece in hashes(train):
-        seen |= np.isin(wanted, piece)
+    wanted_hashes = np.concatenate(list(map(hashes, wanted)))
+    seen = np.zeros(len(wanted_hashes), bool)
+    for piece in among.pieces():
+        seen |= np.isin(wanted_hashes, hashes(piece))
     return np.flatnonzero(seen).tolist()
 
 

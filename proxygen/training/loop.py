@@ -89,6 +89,7 @@ class Loop:
 
         resumed = self.state.restore(self.checkpoints)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
+        self.logged_at, self.seconds_per_step = self.saved_at, 0.0
         self.started_at = self.saved_at - (resumed.seconds if resumed else 0)
 
     def run(self) -> int:
@@ -171,6 +172,7 @@ class Loop:
         state = self.state
         total, count = self.losses.tolist()
         self.losses.zero_()
+        self.seconds_per_step = (time.monotonic() - self.logged_at) / count
         if not math.isfinite(total):
             raise self._diverged()
         row = {
@@ -184,6 +186,7 @@ class Loop:
         best = self._best_row()
         if best is row:
             state.best = snapshot(state.average.model.state_dict())
+        self.logged_at = time.monotonic()
         progress.note = f"loss {row['loss']:.3f}"
         if best:
             progress.note += f", best {self.job.score.replace('_', ' ')} {best[self.job.score]:.1%}"
@@ -211,7 +214,11 @@ class Loop:
         state = self.state
         last = snapshot(state.average.model.state_dict())
         contents = self.job.to_files(state.best or last, last) | {METRICS: to_lines(state.history)}
-        facts = {"best": self._best_row(), "last": state.history[-1] if state.history else None}
+        facts: dict[str, Any] = {
+            "best": self._best_row(),
+            "last": state.history[-1] if state.history else None,
+        }
+        facts["seconds_per_step"] = self.seconds_per_step
         self.checkpoints.prune(state.step, keep=1)
         self.folder.publish(
             0, Part(contents, state.step, facts), time.monotonic() - self.started_at

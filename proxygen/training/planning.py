@@ -23,6 +23,8 @@ from proxygen.training.recipe import Recipe
 Declared = TypeVar("Declared", bound=ClassifierTraining)
 
 _MIN_STEPS = 300
+# The default length of a run, in passes over as many images as the real data has.
+LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
 
 
 def is_tiny(shape: Shape) -> bool:

@@ -1,0 +1,1 @@
+"""Pipelines as jobs for Slurm and Kubernetes."""

@@ -1,0 +1,34 @@
+"""A pipeline as jobs, in terms that any engine has."""
+
+from dataclasses import dataclass, replace
+
+from proxygen.pipeline.step import Step
+from proxygen.settings.common import OnDevice, Sharded
+from proxygen.settings.pipelines import Resources
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    arguments: list[str]  # of proxygen
+    resources: Resources
+    needs: list[str]
+
+
+def plan_jobs(steps: list[Step], run_arguments: list[str]) -> list[Job]:
+    """One for each stage, and a last one that prints the table and writes the report."""
+    jobs = []
+    for step in steps:
+        uses_gpu = isinstance(step.settings, OnDevice) and step["device"] != "cpu"
+        resources = replace(
+            step.resources.with_defaults(gpus=1),
+            **({} if uses_gpu else {"gpus": 0}),
+            **({} if isinstance(step.settings, Sharded) else {"workers": 1}),
+        )
+        jobs.append(Job(step.name, [*run_arguments, f"--only={step.name}"], resources, step.needs))
+    modest = replace(steps[-1].resources, workers=1, gpus=0)
+    # The dot keeps its name apart from any stage's.
+    return [
+        *jobs,
+        Job("run.end", [*run_arguments, "--device=cpu"], modest, [job.name for job in jobs]),
+    ]

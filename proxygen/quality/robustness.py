@@ -1,0 +1,76 @@
+"""A model's average robustness, split as in Sehwag et al. 2021:
+
+on real images = empirical + generalisation penalty + distribution-shift penalty.
+"""
+
+from pathlib import Path
+
+import numpy as np
+
+from proxygen.attacks.margins import margins
+from proxygen.backend import Backend
+from proxygen.classifiers.classifier import Classifier
+from proxygen.classifiers.frozen import for_inference
+from proxygen.progress import log
+from proxygen.quality.intervals import Estimate
+from proxygen.settings.common import Norm
+from proxygen.sources.opening import open_images
+from proxygen.store.dataset import Dataset
+from proxygen.store.folder import Folder
+from proxygen.store.links import follow, is_present
+from proxygen.store.reader import Reader
+from proxygen.store.records import Images
+from proxygen.store.splits import RealData, Subset, copies
+
+_MAX_IMAGES = 500
+
+
+def decompose(
+    model: Classifier, proxy: Images, real: RealData, norm: Norm, backend: Backend
+) -> dict[str, Estimate]:
+    """The terms that can be measured. `model`'s classes are in `real`'s order."""
+    network, classes = for_inference(model, backend), real.dataset.require_classes().count
+
+    def robustness(images: Images) -> Estimate:
+        found = margins(network, images.select(slice(_MAX_IMAGES)), classes, norm, backend)
+        return Estimate.of_mean(found.tolist())
+
+    on_real = robustness(real.validation.first(_MAX_IMAGES))
+    terms = {"average_robustness": on_real}
+    seen = _trained_on(model.name, real.dataset)
+    if seen:
+        terms["empirical_robustness"] = robustness(seen.drawn(_MAX_IMAGES, key=0))
+        proxy = proxy.select(np.setdiff1d(np.arange(len(proxy.pixels)), copies([proxy], seen)))
+    if not len(proxy.pixels):
+        log.warning(
+            "The model was trained on all these images. The penalties need others of their kind."
+        )
+        return terms
+    on_unseen = robustness(proxy)
+    if seen:
+        terms["generalisation_penalty"] = on_unseen.minus(terms["empirical_robustness"])
+    return terms | {"distribution_shift_penalty": on_real.minus(on_unseen)}
+
+
+def _trained_on(model: str, like: Dataset) -> Subset | None:
+    """The synthetic images that a model was trained on, if they are still there."""
+    folder = Folder.find(Path(model))
+    if not folder or not folder.facts.get("synthetic"):
+        return None
+    datasets = []
+    for recorded, shards, digest in zip(
+        folder.facts["synthetic"],
+        folder.facts["synthetic_shards"],
+        folder.fingerprint["synthetic"],
+        strict=True,
+    ):
+        reference = follow(folder.path, recorded)
+        pool = open_images(reference) if is_present(reference) else None
+        dataset = pool and Dataset(pool.folder, pool.shards[:shards], pool.name)
+        if not dataset or dataset.digest != digest:
+            log.warning(
+                f"{reference} is gone or changed, so all images count as unseen by the model."
+            )
+            return None
+        datasets.append(dataset)
+    return Subset.whole(Reader(datasets, like=like))

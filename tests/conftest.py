@@ -1,0 +1,65 @@
+import pytest
+import torch
+from support import save_generator
+
+import proxygen
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("PROXYGEN_CACHE", str(tmp_path_factory.mktemp("cache")))
+        # Results are bit-exact at one thread count, here and in the processes that tests start.
+        patch.setenv("OMP_NUM_THREADS", "1")
+        torch.set_num_threads(1)
+        yield
+
+
+@pytest.fixture(scope="session")
+def shared(tmp_path_factory):
+    """Holds the folders below, which tests read and must copy before they change them."""
+    return tmp_path_factory.mktemp("shared")
+
+
+@pytest.fixture(scope="session")
+def digits(shared):
+    proxygen.import_data(source="digits", out=shared / "digits")
+    return shared / "digits"
+
+
+@pytest.fixture(scope="session")
+def generator(shared):
+    """Random weights, saved by diffusers itself."""
+    return save_generator(shared / "generator")
+
+
+@pytest.fixture(scope="session")
+def labellers(shared, digits):
+    paths = [shared / "labeller-0", shared / "labeller-1"]
+    for seed, path in enumerate(paths):
+        proxygen.fit_classifier(data=digits, out=path, steps=60, seed=seed)
+    return paths
+
+
+@pytest.fixture(scope="session")
+def samples(shared, generator):
+    proxygen.sample(model=generator, count=250, steps=3, shard_size=100, out=shared / "samples")
+    return shared / "samples"
+
+
+@pytest.fixture(scope="session")
+def labels(shared, samples, labellers):
+    proxygen.label(images=samples, classifier=labellers, out=shared / "labels")
+    return shared / "labels"
+
+
+@pytest.fixture(scope="session")
+def proxy(shared, labels):
+    proxygen.filter(labels=labels, min_confidence=0.5, out=shared / "proxy")
+    return shared / "proxy"
+
+
+@pytest.fixture(scope="session")
+def robust(shared, digits):
+    proxygen.train(real=digits, eps="1/8", steps=150, attack_steps=3, out=shared / "robust")
+    return shared / "robust"

@@ -1,0 +1,188 @@
+import numpy as np
+import pyautoattack
+import pytest
+import torch
+from scipy import stats
+from support import read_all, read_tables
+
+import proxygen
+from proxygen.attacks.gradient import ascend, wrong_class_odds
+from proxygen.attacks.threat import Threat
+from proxygen.errors import Refused
+from proxygen.noise import ImageNoise
+from proxygen.quality.intervals import wilson
+
+LINEAR = """
+import torch
+
+class Linear(torch.nn.Module):
+    def __init__(self, scale):
+        super().__init__()
+        self.w = torch.nn.Parameter(scale * torch.cos(torch.arange(36.0)))
+
+    def forward(self, x):
+        score = (x.view(len(x), -1) - 0.5) @ self.w
+        return torch.stack([-score / 2, score / 2], dim=1)
+
+def plain():
+    return Linear(1)
+
+def overconfident():
+    return Linear(1e4)
+
+class Rounded(Linear):
+    def forward(self, x):
+        return super().forward((x * 255).round() / 255)
+
+def masked():
+    return Rounded(1)
+
+class Broken(Linear):
+    def forward(self, x):
+        return super().forward(x + (0 * x).sqrt())
+
+def nan_gradient():
+    return Broken(1)
+"""
+W = np.cos(np.arange(36.0))
+
+
+@pytest.fixture(scope="module")
+def linear(tmp_path_factory):
+    """Two classes, far enough from 0 and 1 that the ball is never clipped, and their margins."""
+    root = tmp_path_factory.mktemp("linear")
+    (root / "model.py").write_text(LINEAR)
+    pixels = np.random.default_rng(0).integers(80, 176, (120, 6, 6), np.uint8)
+    scores = (pixels.reshape(120, -1) / 255 - 0.5) @ W
+    labels = (scores > 0) ^ (np.arange(120) % 10 == 0)
+    for split in ("train", "test"):
+        np.savez(root / f"{split}.npz", image=pixels + (split == "train"), label=labels.astype(int))
+    return root, np.where(labels, scores, -scores)
+
+
+@pytest.mark.parametrize("model", ["plain", "overconfident"])
+@pytest.mark.parametrize("attack", ["fgsm", "ifgsm", "pgd"])
+@pytest.mark.parametrize(("norm", "eps", "dual"), [("linf", 0.015, 1), ("l2", 0.08, 2)])
+def test_attacks_reach_a_linear_models_optimum(model, attack, norm, eps, dual, linear, tmp_path):
+    root, margins = linear
+    result = proxygen.evaluate(
+        model=f"{root}/model.py:{model}", data=root, attack=attack, norm=norm, eps=eps, out=tmp_path
+    )
+    robust = margins > eps * np.linalg.norm(W, dual)
+    assert 0.2 < robust.mean() < 0.6
+    assert [why is None for why in read_tables(tmp_path)["broken_by"]] == robust.tolist()
+    assert (result.count, result.clean_accuracy, result.robust_accuracy) == (
+        120,
+        0.9,
+        robust.mean(),
+    )
+
+
+def test_the_training_attack_stops_at_the_edge_of_the_image_range():
+    weights, clean = torch.randn(3, 5, 5), torch.rand(4, 3, 5, 5)
+    threat, labels = Threat("linf", 0.2), torch.zeros(4, dtype=torch.long)
+
+    def network(x):
+        return torch.stack([0 * x.sum((1, 2, 3)), (x * weights).sum((1, 2, 3))], dim=1)
+
+    start = threat.start(clean, ImageNoise(0, torch.arange(4)))
+    found = ascend(network, clean, start, wrong_class_odds(labels), threat, 10)
+    torch.testing.assert_close(found, (clean + 0.2 * weights.sign()).clamp(0, 1))
+
+
+@pytest.mark.parametrize("norm", ["linf", "l2"])
+def test_starts_are_uniform_in_the_ball(norm):
+    threat, clean = Threat(norm, 0.1), torch.full((2000, 1, 2, 2), 0.5)
+    radii = threat.size(threat.start(clean, ImageNoise(0, torch.arange(2000))) - clean) / 0.1
+    assert stats.kstest(radii.flatten() ** 4, "uniform").pvalue > 0.01
+
+
+def test_the_curve_and_two_class_autoattack_are_exact(linear):
+    root, margins = linear
+    result = proxygen.evaluate(
+        model=f"{root}/model.py:plain", data=root, eps=0.015, count=40, curve=[0, 0.03]
+    )
+    assert "without apgd-t" in result.suite and not result.warnings
+    expected = [np.mean(margins[:40] > eps * np.abs(W).sum()) for eps in (0, 0.015, 0.03)]
+    assert [point["robust_accuracy"] for point in result.curve] == expected
+
+
+def test_masked_gradients_are_flagged(linear):
+    root, margins = linear
+    result = proxygen.evaluate(model=f"{root}/model.py:masked", data=root, eps=4 / 255, count=30)
+    assert result.after_attack["apgd-ce"] > result.robust_accuracy
+    assert result.robust_accuracy == np.mean(margins[:30] > 4 / 255 * np.abs(W).sum())
+    assert "Square broke" in result.warnings[0] and "gradient is zero on 30" in result.warnings[1]
+
+
+def test_a_nan_gradient_is_not_taken_for_robustness(linear):
+    with pytest.raises(Refused, match="gradients are finite"):
+        proxygen.evaluate(
+            model=f"{linear[0]}/model.py:nan_gradient", data=linear[0], attack="pgd", eps=0.01
+        )
+
+
+@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.17), ("L2", 0.9)])
+def test_autoattack_equals_the_authors_called_directly(norm, eps, robust, digits, tmp_path):
+    state = torch.get_rng_state()
+    result = proxygen.evaluate(
+        model=robust, data=digits, norm=norm.lower(), eps=eps, count=16, out=tmp_path
+    )
+    assert torch.equal(state, torch.get_rng_state())
+
+    pixels, labels = read_all(digits / "test")
+    x, y = torch.from_numpy(pixels[:16]).reshape(16, 1, 8, 8) / 255, torch.tensor(labels[:16])
+    model = proxygen.load_classifier(robust)
+    found, _ = pyautoattack.AutoAttack(model, norm=norm, eps=eps, seed=0).run_standard_evaluation(
+        x, y
+    )
+    survived = (model(found).argmax(1) == y).tolist()
+    assert [why is None for why in read_tables(tmp_path)["broken_by"]] == survived
+    assert (
+        result.suite == "autoattack (standard)"
+        and 0 < result.robust_accuracy < result.clean_accuracy
+    )
+
+
+def test_evaluation_splits_across_workers_and_extends(robust, digits, tmp_path):
+    settings = {"model": robust, "data": digits, "attack": "pgd", "attack_steps": 5}
+    shared = settings | {"shard_size": 30, "out": tmp_path}
+    assert not proxygen.evaluate(**shared, count=100, worker="0/2").complete
+    assert proxygen.evaluate(**shared, count=100, worker="1/2") == proxygen.evaluate(
+        **settings, count=100
+    )
+    for count in (150, 45):
+        result = proxygen.evaluate(**shared, count=count)
+        assert result == proxygen.evaluate(**settings, count=count, batch_size=7)
+    assert (result.norm, result.eps) == ("linf", 1 / 8)
+
+
+def test_part_of_a_sorted_test_split_has_every_class(robust, digits, tmp_path):
+    pixels, labels = read_all(digits / "test")
+    for split in ("train", "test"):
+        np.savez(tmp_path / f"{split}.npz", image=pixels[np.argsort(labels)], label=np.sort(labels))
+    result = proxygen.evaluate(model=robust, data=tmp_path, attack="fgsm", count=70)
+    assert len(result.by_class) == 10 and "copies of training images: 797" in result.warnings[0]
+
+
+def test_a_labeller_has_no_default_radius(labellers, digits):
+    with pytest.raises(Refused, match="--eps 8/255"):
+        proxygen.evaluate(model=labellers[0], data=digits)
+
+
+def test_wilson_intervals():
+    for hits, count in [(0, 10), (7, 10), (650, 797)]:
+        expected = stats.binomtest(hits, count).proportion_ci(method="wilson")
+        assert wilson(hits, count) == pytest.approx(tuple(expected), abs=1e-6)
+
+
+def test_certified_radii_approach_a_linear_models_from_below(linear, tmp_path):
+    root, margins = linear
+    result = proxygen.certify(
+        model=f"{root}/model.py:plain", data=root, sigma=0.25, count=30, draws=20_000, out=tmp_path
+    )
+    table, distances = read_tables(tmp_path), np.abs(margins[:30]) / np.linalg.norm(W)
+    assert np.all(table["radius"] <= distances) and np.all(table["radius"] > distances - 0.03)
+    assert result.abstained == table["prediction"].count(-1) < 6
+    right = np.equal(table["prediction"], table["label"])
+    assert result.curve[1]["accuracy"] == np.mean(right & (np.array(table["radius"]) >= 0.125))

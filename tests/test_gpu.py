@@ -1,0 +1,76 @@
+"""The fast path on a real GPU, against the CPU."""
+
+import numpy as np
+import pytest
+import torch
+from support import read_all, read_tables
+
+import proxygen
+from proxygen.noise import ImageNoise
+from proxygen.settings.training import METHODS
+from proxygen.training.loop import Loop
+
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+def test_noise_is_the_same_on_both():
+    cpu, gpu = (
+        ImageNoise(3, torch.arange(99, device=each)).uniform(50) for each in ("cpu", "cuda")
+    )
+    assert torch.equal(cpu, gpu.cpu())
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_half_precision_inference_agrees_with_the_cpu(compile, generator, labellers, tmp_path):
+    for device in ("cpu", "cuda"):
+        shared = {"device": device, "compile": compile and device == "cuda", "batch_size": 64}
+        proxygen.sample(model=generator, count=200, steps=5, out=tmp_path / device, **shared)
+        proxygen.label(
+            images=tmp_path / "cpu", classifier=labellers, out=tmp_path / f"{device}-l", **shared
+        )
+    assert (
+        np.abs(read_all(tmp_path / "cpu")[0].astype(int) - read_all(tmp_path / "cuda")[0]).mean()
+        < 1
+    )
+    cpu, gpu = (read_tables(tmp_path / f"{device}-l")["confidences"] for device in ("cpu", "cuda"))
+    np.testing.assert_allclose(gpu, cpu, atol=0.01)
+
+
+@pytest.mark.parametrize("compile", [False, True])
+def test_training_gives_a_robust_model(compile, digits, tmp_path):
+    proxygen.train(
+        real=digits, arch="wrn-10-2", eps="1/8", steps=300, compile=compile, out=tmp_path
+    )
+    on_gpu, on_cpu = (
+        proxygen.evaluate(model=tmp_path, data=digits, attack="pgd", count=300, device=device)
+        for device in ("cuda", "cpu")
+    )
+    assert on_gpu.robust_accuracy == pytest.approx(on_cpu.robust_accuracy, abs=0.01)
+    assert on_gpu.robust_accuracy > 0.65
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_step_never_waits_for_the_gpu(method, digits, labellers, tmp_path, monkeypatch):
+    learn = Loop.learn_from
+
+    def strictly(loop, batch):
+        torch.cuda.set_sync_debug_mode("error" if loop.state.step > 1 else "default")
+        try:
+            learn(loop, batch)
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
+
+    monkeypatch.setattr(Loop, "learn_from", strictly)
+    frozen = labellers if method == "ensemble" else []
+    result = proxygen.train(
+        real=digits, arch="wrn-10-1", method=method, frozen=frozen, steps=16, crop=1, out=tmp_path
+    )
+    assert np.isfinite(result.last["loss"])
+
+
+def test_autoattack_agrees_with_the_cpu(robust, digits):
+    on_gpu, on_cpu = (
+        proxygen.evaluate(model=robust, data=digits, count=50, device=each)
+        for each in ("cuda", "cpu")
+    )
+    assert on_gpu.robust_accuracy == pytest.approx(on_cpu.robust_accuracy, abs=0.021)

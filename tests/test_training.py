@@ -1,0 +1,281 @@
+import json
+import shutil
+import subprocess
+import sys
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from support import everything, flip_byte, outputs, read_all, save_class_folders
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import proxygen
+from proxygen.attacks.threat import Threat
+from proxygen.backend import Backend
+from proxygen.classifiers.frozen import FrozenCopy
+from proxygen.classifiers.own import new_classifier
+from proxygen.errors import Refused
+from proxygen.methods.batch import Batch
+from proxygen.methods.choosing import choose_method
+from proxygen.methods.method import Learner
+from proxygen.ranks import Ranks
+from proxygen.settings.training import METHODS
+from proxygen.sources.opening import open_images, open_real
+from proxygen.store.classes import Classes
+from proxygen.store.reader import Reader
+from proxygen.store.records import Shape
+from proxygen.store.splits import Subset
+from proxygen.training.batches import Augmentation, Batches, Mixture, epoch_order
+from proxygen.training.loop import Loop
+from proxygen.training.recipe import Average
+
+CPU = Backend(torch.device("cpu"))
+CIFAR = Shape(3, 32, 32)
+
+
+@pytest.mark.parametrize(
+    ("arch", "weights"),
+    [("resnet18", 11_173_962), ("preact-resnet18", 11_172_170), ("wrn-28-10-silu", 36_479_194)],
+)
+def test_architectures_have_their_published_sizes(arch, weights):
+    with torch.device("meta"):
+        model = new_classifier(arch, CIFAR, Classes(10), None)
+    assert sum(each.numel() for each in model.parameters()) == weights
+
+
+@pytest.mark.parametrize(
+    "arch", ["small", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"]
+)
+def test_the_frozen_copy_follows_the_model_and_leaves_it_alone(arch):
+    model, images = (
+        new_classifier(arch, Shape(3, 14, 18), Classes(5), None),
+        torch.rand(4, 3, 14, 18),
+    )
+    CPU.prepare(model)
+    frozen = FrozenCopy(model, CPU)
+    with torch.no_grad():
+        for weight in model.parameters():
+            weight += 0.02 * torch.randn_like(weight)
+        model(images)
+    frozen.refresh()
+    before = {name: each.clone() for name, each in model.state_dict().items()}
+    (mine,) = torch.autograd.grad(frozen(images.requires_grad_()).square().sum(), images)
+    assert model.training and all(each.grad is None for each in model.parameters())
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    (plain,) = torch.autograd.grad(model.eval()(images).square().sum(), images)
+    assert (mine - plain).norm() < 1e-3 * plain.norm()
+
+
+def test_a_half_precision_attack_is_as_strong_and_stays_in_the_ball(robust, digits):
+    pixels, labels = read_all(digits / "test")
+    images, labels, threat = CPU.images(pixels), torch.tensor(labels), Threat("linf", 1 / 8)
+    model, accuracies = proxygen.load_classifier(robust), []
+    for dtype in (torch.float32, torch.bfloat16):
+        learner = Learner(model, replace(CPU, dtype=dtype), threat)
+        attacked = learner.pgd(
+            Batch(images, labels, None, None, len(labels), torch.Generator(), Ranks())
+        )
+        assert attacked.dtype == torch.float32 and threat.contains(attacked, images).all()
+        accuracies.append((model(attacked).argmax(1) == labels).float().mean())
+    assert accuracies[0] < 0.9 and abs(accuracies[0] - accuracies[1]) <= 0.005
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_step_never_reads_from_the_device(name):
+    """The meta device holds no values, so a host sync or a stray CPU tensor fails on it."""
+    backend = Backend(torch.device("meta"))
+    learner = Learner(
+        new_classifier("wrn-10-1", CIFAR, Classes(10), None), backend, Threat("linf", 0.1)
+    )
+    learner.attack_steps, learner.progress, learner.batch_size, learner.real_count = 1, 0.3, 4, 9
+    rows = torch.zeros(4, dtype=torch.long, device="meta")
+    images, weights = learner.zeros(4, *CIFAR), learner.zeros(4)
+    batch = Batch(images, rows, weights, rows, 4, torch.Generator(), Ranks())
+    batch = replace(batch, images=Augmentation(4, True, synthetic=False).apply(batch))
+    method = choose_method(name, {})
+    method.start(learner)
+    learner.state.get("strength", torch.zeros(())).fill_(2)
+    assert next(method.gradients(learner, batch)).is_meta
+    assert all(each.grad.is_meta for each in learner.model.parameters())
+
+
+def test_the_networks_compile_without_graph_breaks(generator):
+    from proxygen.diffusion.fast_unet import for_sampling
+    from proxygen.diffusion.generator import Generator
+
+    model = new_classifier("wrn-10-1", CIFAR, Classes(10), None)
+    unet = for_sampling(Generator.load(str(generator)).unet)
+    for module, inputs in [
+        (model, [torch.rand(2, *CIFAR)]),
+        (unet, [torch.rand(2, 1, 8, 8), torch.full((2,), 5), None]),
+    ]:
+        compiled = torch.compile(module, fullgraph=True, backend="eager")
+        torch.testing.assert_close(compiled(*inputs), module(*inputs))
+
+
+def test_batches_are_exactly_mixed_at_any_world_size(digits, proxy):
+    real, synthetic = open_real(str(digits)).train, Subset.whole(Reader([open_images(str(proxy))]))
+    batches = Batches(real, synthetic, Mixture.of(18, 0.5, 0.4), Augmentation(1, True), seed=3)
+    (whole,) = batches.stream([7], CPU, Ranks())
+    is_real = whole.real_rows >= 0
+    assert is_real.sum() == 9 and whole.weights[is_real].sum() == pytest.approx(0.4)
+    assert whole.weights.sum() == pytest.approx(1)
+    for rank in range(4):
+        (part,) = batches.stream([7], CPU, Ranks(rank, 4))
+        assert torch.equal(part.images, whole.images[rank::4])
+        assert (part.real_rows >= 0).sum() in (2, 3)
+
+
+def test_each_pass_has_every_image_once():
+    first, second = epoch_order(np.arange(200), 100, seed=0).reshape(2, 100)
+    assert sorted(first) == sorted(second) == list(range(100)) and list(first) != list(second)
+
+
+@pytest.mark.parametrize("flip", [False, True])
+def test_augmentation_gives_every_shift_and_mirror_and_nothing_else(flip):
+    image, count = torch.rand(2, 5, 6), 400
+    rows = torch.arange(count) - 1
+    batch = Batch(
+        image.expand(count, -1, -1, -1), None, None, rows, count, torch.Generator(), Ranks()
+    )
+    result = Augmentation(1, flip, synthetic=False).apply(batch)
+    padded = torch.nn.functional.pad(image, [1] * 4)
+    crops = torch.stack([padded[:, y : y + 5, x : x + 6] for y in range(3) for x in range(3)])
+    expected = torch.cat([crops, crops.flip(3)]) if flip else crops
+    assert torch.equal(result.unique(dim=0), expected.unique(dim=0)) and torch.equal(
+        result[0], image
+    )
+
+
+def test_the_average_trails_the_weights():
+    model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
+    average = Average(model, 0.9)
+    for step, value, expected in [(0, 5, 5), (1000, 15, 6)]:
+        model.weight.fill_(value)
+        average.update(step)
+        assert average.model.weight.item() == pytest.approx(expected)
+
+
+def test_adversarial_training_is_more_robust_than_natural(robust, labellers, digits):
+    hardened, natural = (
+        proxygen.evaluate(model=model, data=digits, attack="pgd", eps=1 / 8, count=300)
+        for model in (robust, labellers[0])
+    )
+    assert hardened.robust_accuracy > max(0.7, natural.robust_accuracy + 0.1)
+
+
+def test_the_logs_hold_the_validations_that_chose_the_model(robust):
+    rows = [json.loads(line) for line in (robust / "metrics.jsonl").read_text().splitlines()]
+    events = EventAccumulator(str(robust / "tensorboard")).Reload().Scalars("robust_accuracy")
+    validated = [row for row in rows if "robust_accuracy" in row]
+    assert [event.step for event in events] == [row["step"] for row in validated]
+    assert rows[-1]["step"] == 150 and rows[-1]["loss"] < rows[0]["loss"]
+
+
+def interrupt(monkeypatch, step, **settings):
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        learn = Loop.learn_from
+        patch.setattr(
+            Loop, "learn_from", lambda loop, b: learn(loop, b) if loop.state.step < step else 1 / 0
+        )
+        proxygen.train(**settings)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+def test_a_damaged_checkpoint_falls_back_to_the_one_before(
+    optimizer, digits, tmp_path, monkeypatch
+):
+    settings = {
+        "real": digits,
+        "steps": 12,
+        "batch_size": 8,
+        "attack_steps": 1,
+        "checkpoint_every": 3,
+    }
+    settings |= {"arch": "wrn-10-1", "optimizer": optimizer, "validation_count": 4, "crop": 1}
+    proxygen.train(**settings, out=tmp_path / "straight")
+    interrupt(monkeypatch, 10, **settings, out=tmp_path / "run")
+    assert proxygen.status(dir=tmp_path / "run").count == 9
+    flip_byte(tmp_path / "run/checkpoints/000000009.safetensors", -1)
+    assert proxygen.train(**settings, out=tmp_path / "run").first_step == 6
+    assert outputs(tmp_path / "run") == outputs(tmp_path / "straight")
+
+
+def test_a_run_keeps_the_data_it_started_with(digits, generator, labellers, tmp_path, monkeypatch):
+    def grow(count):
+        proxygen.sample(model=generator, count=count, steps=2, out=tmp_path / "s")
+        proxygen.label(images=tmp_path / "s", classifier=labellers, out=tmp_path / "l")
+        proxygen.filter(labels=tmp_path / "l", min_confidence=0, out=tmp_path / "f")
+
+    settings = {"real": digits, "synthetic": tmp_path / "f", "steps": 20, "attack_steps": 1}
+    grow(40)
+    proxygen.train(**settings, out=tmp_path / "straight")
+    interrupt(monkeypatch, 10, **settings, out=tmp_path / "run")
+    grow(80)
+    assert proxygen.train(**settings, out=tmp_path / "run").first_step == 10
+    assert outputs(tmp_path / "run") == outputs(tmp_path / "straight")
+
+
+def test_a_finished_run_is_left_alone_and_other_settings_are_refused(robust, digits, tmp_path):
+    out = shutil.copytree(robust, tmp_path / "moved")
+    settings, before = (
+        {"real": "digits", "steps": 150, "attack_steps": 3, "out": out},
+        everything(out),
+    )
+    assert proxygen.train(**settings, eps=0.125).first_step == 150
+    with pytest.raises(Refused, match="eps: 0.125 there, 0.1 now"):
+        proxygen.train(**settings, eps=0.1)
+    assert everything(out) == before
+
+
+def test_divergence_stops_before_it_reaches_a_checkpoint(digits, tmp_path):
+    with pytest.raises(Refused, match="NaN or infinite"):
+        proxygen.train(
+            real=digits, optimizer="sgd", lr=1e12, steps=50, attack_steps=1, out=tmp_path
+        )
+    assert not list(tmp_path.rglob("*.safetensors"))
+
+
+def test_several_synthetic_sets_are_matched_by_class_name(tmp_path):
+    real = save_class_folders(tmp_path / "real", ["cat", "dog"])
+    swapped = tmp_path / "swapped.parquet"
+    proxygen.export(dir=real, out=swapped)
+    import pyarrow.parquet as pq
+
+    table = pq.read_table(swapped)
+    metadata = {
+        "huggingface": table.schema.metadata[b"huggingface"].replace(
+            b'"cat", "dog"', b'"dog", "cat"'
+        )
+    }
+    table = table.set_column(1, "label", [1 - table["label"].to_numpy()])
+    pq.write_table(table.replace_schema_metadata(metadata), swapped)
+    reader = Reader(
+        [open_images(str(swapped)), open_images(str(real))], like=open_images(str(real))
+    )
+    assert reader.read(np.arange(48)).labels.tolist() == 2 * read_all(real)[1]
+
+
+@pytest.mark.parametrize("arch", ["wrn-10-1", "timm:test_resnet"])
+def test_an_exported_model_runs_with_torch_alone(arch, digits, tmp_path):
+    proxygen.fit_classifier(data=digits, arch=arch, steps=3, batch_size=8, out=tmp_path / "model")
+    for _ in range(2):
+        proxygen.export(dir=tmp_path / "model", out=tmp_path / "model.pt2")
+    model, images = (
+        proxygen.load_classifier(tmp_path / "model"),
+        torch.rand(5, 1, 8, 8, requires_grad=True),
+    )
+    logits = model(images)
+    torch.save(
+        [images, logits, *torch.autograd.grad(logits.sum(), images)], tmp_path / "expected.pt"
+    )
+    program = """
+import sys, torch
+sys.modules["proxygen"] = sys.modules["timm"] = None
+model = torch.export.load("model.pt2").module()
+images, logits, gradient = torch.load("expected.pt")
+torch.testing.assert_close(model(images[:1]), logits[:1], atol=1e-4, rtol=1e-4)
+torch.testing.assert_close(torch.autograd.grad(model(images).sum(), images)[0], gradient)
+"""
+    subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
