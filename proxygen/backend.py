@@ -66,10 +66,11 @@ class Backend:
         if getattr(module, "accepts_channels_last", True):
             module.to(memory_format=torch.channels_last)
         inner = torch.compile(module, dynamic=False) if self.compiled else module
-        halved = self.dtype != torch.float32
+        if self.dtype == torch.float32:
+            return inner
 
         def network(*inputs: Tensor | None) -> Tensor:
-            with torch.autocast(self.device.type, self.dtype if halved else None, enabled=halved):
+            with torch.autocast(self.device.type, self.dtype):
                 output: Tensor = inner(*inputs)
             return output.float()
 

@@ -65,7 +65,7 @@ def test_average_robustness_of_a_linear_model(norm, dual):
         return torch.stack([0 * x.sum((1, 2, 3)), (x.flatten(1) - 0.5) @ weights], dim=1)
 
     exact = np.where(labels, scores, -scores).clip(0) / np.linalg.norm(weights, dual)
-    found = margins(network, Images(pixels, labels), 2, norm, CPU)
+    found = margins(network, Images(pixels, labels), norm, CPU)
     assert np.all(found >= exact - 1e-6)
     np.testing.assert_allclose(found, exact, rtol=0.02, atol=1e-5)
 

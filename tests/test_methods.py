@@ -43,7 +43,7 @@ class Case:
         self.f, self.source = network(0), network(1).requires_grad_(False)
         self.x = torch.rand(N, 1, 6, 6)
         self.y = self.f(self.x).argmax(1)
-        self.y[0] = (self.y[0] + 1) % CLASSES
+        self.y[0] = self.f(self.x)[0].argmin()
         self.seed, self.generator = seed, torch.Generator().manual_seed(seed)
 
     def uniform(self, *shape):

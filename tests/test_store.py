@@ -91,7 +91,7 @@ def test_stock_readers_agree(proxy, tmp_path):
     shards = [str(path) for path in sorted(proxy.glob("*.tar"))]
     stock = webdataset.WebDataset(shards, shardshuffle=False).decode("l8").to_tuple("png", "cls")
     timms = create_dataset("wds/", root=str(proxy), split="train", input_img_mode="L")
-    hub = datasets.load_dataset("webdataset", data_dir=str(proxy), cache_dir=str(tmp_path))["train"]
+    hub = datasets.load_dataset(str(proxy), cache_dir=str(tmp_path))["train"]
     for items in (stock, timms, [(row["png"], row["cls"]) for row in hub]):
         images, classes = zip(*items, strict=True)
         assert np.array_equal(np.stack(images)[..., None], pixels) and list(classes) == labels
@@ -154,7 +154,7 @@ def test_damage_is_refused_then_repaired(
 def test_verify_finds_a_flipped_byte_in_any_file(tmp_path, robust, proxy):
     for source in (robust, proxy):
         folder = shutil.copytree(source, tmp_path / source.name)
-        derived = ("_info.json", ".lock", ".training")
+        derived = ("_info.json", "README.md", ".lock", ".training")
         for path in folder.rglob("*"):
             if path.is_file() and path.name not in derived and path.parent.name != "tensorboard":
                 position = path.stat().st_size // 2

@@ -52,7 +52,7 @@ def ascend(
     images, size = start, step_size(threat, steps)
     for _ in range(steps):
         gradient, _ = input_gradient(network, images, objective)
-        images = threat.project(images.add(threat.steepest(gradient), alpha=size), clean)
+        images = threat.project(images + size * threat.steepest(gradient), clean)
     return images
 
 

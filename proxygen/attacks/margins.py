@@ -1,46 +1,41 @@
-"""How far each image is from one that a classifier gets wrong, by FAB (Croce and Hein 2020)."""
+"""How far each image is from one that a classifier gets wrong: PGD, bisecting each one's radius."""
 
 import numpy as np
 import torch
-from pyautoattack.fab_pt import FABAttack_PT
 from torch import Tensor
 
-from proxygen.attacks.suites import AUTHORS_NORMS, with_contiguous_gradients
+from proxygen.attacks.gradient import ascend, wrong_class_odds
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend, Batcher, Network, measuring
+from proxygen.noise import ImageNoise
 from proxygen.settings.common import Norm
 from proxygen.store.records import Images, Integers
 
-_STEPS, _TARGETS = 30, 4
+_STEPS = 15
+# Bisecting the logarithm this often, over this range, finds a radius to within 1%.
+_ROUNDS, _RANGE = 10, 1e-4
 
 
-def margins(
-    network: Network, images: Images, classes: int, norm: Norm, backend: Backend
-) -> np.ndarray:
-    """An upper bound for each image: 0 if it is wrong already, and the largest possible distance
-    if the attack finds nothing."""
+def margins(network: Network, images: Images, norm: Norm, backend: Backend) -> np.ndarray:
+    """Upper bounds: 0 for an image that is wrong already, and the largest if it never is."""
     pixels, labels = images
     assert labels is not None
-    size = Threat(norm, 0).size
-    attack = FABAttack_PT(
-        with_contiguous_gradients(network),
-        AUTHORS_NORMS[norm],
-        n_iter=_STEPS,
-        device=backend.device,
-    )
+    unit = Threat(norm, 1.0)
 
     @torch.no_grad()
     def on_batch(rows: Integers) -> Tensor:
-        clean, truth = backend.images(pixels[rows]).contiguous(), backend.tensor(labels[rows])
-        best = size(torch.maximum(clean, 1 - clean)).flatten()
-        for rank in range(2, min(classes, _TARGETS + 1) + 1):
-            attack.target_class = rank
-            found = attack.attack_single_run(clean, truth, is_targeted=True)
-            # A point on the boundary itself may fall either way, so go a hair further.
-            found = clean.lerp(found, 1.001).clamp(0, 1)
+        clean, truth = backend.images(pixels[rows]), backend.tensor(labels[rows])
+        noise = ImageNoise(0, backend.tensor(rows))
+        broken = unit.size(torch.maximum(clean, 1 - clean)).flatten()
+        safe, found = broken * _RANGE, None
+        for _ in range(_ROUNDS):
+            radii = (safe * broken).sqrt()
+            threat = unit.stretched(radii)
+            start = threat.start(clean, noise) if found is None else threat.project(found, clean)
+            found = ascend(network, clean, start, wrong_class_odds(truth), threat, _STEPS)
             wrong = network(found).argmax(dim=1) != truth
-            best = torch.minimum(best, size(found - clean).flatten().where(wrong, torch.inf))
-        return best
+            safe, broken = safe.where(wrong, radii), radii.where(wrong, broken)
+        return broken * (network(clean).argmax(dim=1) == truth)
 
     batcher = Batcher(backend, None, pixels=pixels[0, ..., 0].size, rows=len(pixels), cost=2)
     with measuring():

@@ -13,8 +13,6 @@ from proxygen.attacks.threat import Threat
 from proxygen.backend import Network, own_random_state
 from proxygen.noise import ImageNoise, derive_seed
 
-AUTHORS_NORMS = {"linf": "Linf", "l2": "L2"}
-
 # From clean images, their labels and their numbers, to the images that it proposes instead.
 Attack = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -45,8 +43,8 @@ def gradient_suite(
 def autoattack_suite(network: Network, threat: Threat, classes: int, seed: int) -> Suite:
     """Standard AutoAttack (Croce and Hein 2020), or as much of it as this many classes allow."""
     authors = pyautoattack.AutoAttack(
-        with_contiguous_gradients(network),
-        norm=AUTHORS_NORMS[threat.norm],
+        _with_contiguous_gradients(network),
+        norm="Linf" if threat.norm == "linf" else "L2",
         eps=threat.eps,
         seed=seed,
         version="standard",
@@ -76,6 +74,6 @@ def autoattack_suite(network: Network, threat: Threat, classes: int, seed: int) 
     return Suite(name, {member: partial(attack, member) for member in members})
 
 
-def with_contiguous_gradients(network: Network) -> Network:
+def _with_contiguous_gradients(network: Network) -> Network:
     """A channels-last network gives channels-last gradients, on which the attacks' `view` fails."""
     return lambda images: network(images.flatten().view(images.shape))

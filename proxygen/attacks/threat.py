@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
@@ -26,21 +26,24 @@ class Threat:
     def __str__(self) -> str:
         return f"{'L∞' if self.norm == 'linf' else 'L2'} ε = {self.eps:.4g}"
 
+    def stretched(self, factors: Tensor) -> "Threat":
+        """A ball for each image. The methods below work on a tensor of radii as on one."""
+        return Threat(self.norm, cast(float, self.eps * factors.view(-1, 1, 1, 1)))
+
     def size(self, change: Tensor) -> Tensor:
         """Each image's norm, as N×1×1×1."""
         order = math.inf if self.norm == "linf" else 2
         return torch.linalg.vector_norm(change, order, dim=(1, 2, 3), keepdim=True)
 
-    def offset(self, clean: Tensor, random: RandomSource) -> Tensor:
-        """A change for each image, drawn uniformly from the ball."""
+    def start(self, clean: Tensor, random: RandomSource) -> Tensor:
+        """A point drawn uniformly from the ball, then clipped to [0, 1]."""
         shape = clean.shape[1:]
         if self.norm == "linf":
-            return self.eps * (2 * random.uniform(*shape) - 1)
-        radius = self.eps * random.uniform(1, 1, 1) ** (1 / shape.numel())
-        return radius * self.steepest(random.normal(*shape))
-
-    def start(self, clean: Tensor, random: RandomSource) -> Tensor:
-        return (clean + self.offset(clean, random)).clamp(0, 1)
+            offset = 2 * random.uniform(*shape) - 1
+        else:
+            radius = random.uniform(1, 1, 1) ** (1 / shape.numel())
+            offset = radius * self.steepest(random.normal(*shape))
+        return (clean + self.eps * offset).clamp(0, 1)
 
     def steepest(self, gradient: Tensor) -> Tensor:
         """The step of norm 1 that gains most along `gradient`."""

@@ -55,7 +55,10 @@ class Classifier(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         inputs = (self._resized(images) - self.mean) / self.std
-        output = self.network(inputs if self.accepts_channels_last else inputs.contiguous())
+        if not self.accepts_channels_last:
+            # `contiguous` would do nothing to one channel, which counts as both layouts.
+            inputs = inputs.clone(memory_format=torch.contiguous_format)
+        output = self.network(inputs)
         logits: Tensor = (output[0] if isinstance(output, tuple | list) else output).float()
         if self.gives_probabilities:
             logits = logits.clamp_min(torch.finfo(torch.float32).tiny).log()

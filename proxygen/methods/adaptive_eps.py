@@ -3,8 +3,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from proxygen.attacks.gradient import input_gradient, step_size, wrong_class_odds
-from proxygen.backend import Network
+from proxygen.attacks.gradient import ascend, wrong_class_odds
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting
@@ -32,6 +31,11 @@ class AdaptiveEps(Method):
             return
         frozen, table = learner.frozen(), learner.state["radii"]
 
+        def attack(radii: Tensor) -> Tensor:
+            threat, objective = learner.threat.stretched(radii), wrong_class_odds(batch.labels)
+            start = threat.start(batch.images, batch)
+            return ascend(frozen, batch.images, start, objective, threat, learner.attack_steps)
+
         def is_right(images: Tensor) -> Tensor:
             with torch.no_grad():
                 return frozen(images).argmax(dim=1) == batch.labels
@@ -40,7 +44,7 @@ class AdaptiveEps(Method):
         radii = table[batch.real_rows].where(batch.real_rows >= 0, table.mean())
         choice = (radii - self.probe).clamp_min(0)
         for candidate in (radii, radii + self.probe):
-            choice = candidate.where(is_right(self._pgd(learner, batch, frozen, candidate)), choice)
+            choice = candidate.where(is_right(attack(candidate)), choice)
         right = is_right(batch.images)
         radii = radii.lerp(choice * right, self.smoothing)
 
@@ -51,15 +55,4 @@ class AdaptiveEps(Method):
                 0, rows, batch.gather(radii), "mean", include_self=False
             )[:-1]
         )
-        yield batch.backward(learner.loss(self._pgd(learner, batch, frozen, radii * right), batch))
-
-    def _pgd(self, learner: Learner, batch: Batch, network: Network, radii: Tensor) -> Tensor:
-        """PGD in balls of these radii, as a common ball that each image's radius stretches."""
-        threat, clean, scale = learner.threat, batch.images, radii.view(-1, 1, 1, 1)
-        delta, size = threat.offset(clean, batch), step_size(threat, learner.attack_steps)
-        for _ in range(learner.attack_steps):
-            images = (clean + scale * delta).clamp(0, 1)
-            gradient, _ = input_gradient(network, images, wrong_class_odds(batch.labels))
-            delta = (images - clean) / scale.clamp_min(1e-6)
-            delta = threat.shrink(delta + size * threat.steepest(gradient))
-        return (clean + scale * delta).clamp(0, 1)
+        yield batch.backward(learner.loss(attack(radii * right), batch))

@@ -62,10 +62,11 @@ def read_pipeline(settings: Pipelined) -> dict[str, Step]:
 
 def run_arguments(settings: Pipelined, pipeline: str) -> list[str]:
     """The arguments with which another process runs the same pipeline, read from `pipeline`."""
-    overrides = [
-        f"--set={key}={json.dumps(value, default=str) if isinstance(value, list | tuple) else value}"
-        for key, value in _overrides(settings).items()
-    ]
+
+    def typed(value: object) -> object:
+        return json.dumps(value, default=str) if isinstance(value, list | tuple) else value
+
+    overrides = [f"--set={key}={typed(value)}" for key, value in _overrides(settings).items()]
     return ["run", pipeline, f"--out={settings.out}", *overrides]
 
 

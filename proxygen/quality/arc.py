@@ -62,7 +62,7 @@ def arc(
             settings = FitClassifier(data=scratch, out=out / name, **recipe)
             fit(settings, data, Threat(norm, round(share * distance, 6)))
             network = for_inference(load_classifier(out / name), backend)
-            found.append(margins(network, held_out, DISCRIMINATED.count, norm, backend))
+            found.append(margins(network, held_out, norm, backend))
 
     # One row a discriminator, one column a pair of a synthetic and a real image.
     by_pair = np.stack(found).reshape(len(found), -1, 2).clip(max=distance)

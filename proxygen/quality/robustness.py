@@ -29,10 +29,10 @@ def decompose(
     model: Classifier, proxy: Images, real: RealData, norm: Norm, backend: Backend
 ) -> dict[str, Estimate]:
     """The terms that can be measured. `model`'s classes are in `real`'s order."""
-    network, classes = for_inference(model, backend), real.dataset.require_classes().count
+    network = for_inference(model, backend)
 
     def robustness(images: Images) -> Estimate:
-        found = margins(network, images.select(slice(_MAX_IMAGES)), classes, norm, backend)
+        found = margins(network, images.select(slice(_MAX_IMAGES)), norm, backend)
         return Estimate.of_mean(found.tolist())
 
     on_real = robustness(real.validation.first(_MAX_IMAGES))

@@ -19,9 +19,9 @@ from proxygen.store.dataset import (
     default_shard_size,
     rows_table,
     shard_part,
-    write_timm_index,
+    write_indexes,
 )
-from proxygen.store.folder import Folder, Part
+from proxygen.store.folder import TIMM_INDEX, Folder, Part
 from proxygen.store.records import Images, Integers
 from proxygen.store.spans import plan_spans, span
 
@@ -60,12 +60,12 @@ def convert(source: Source, sizing: Sizing, out: Path) -> Folder:
             # Mending the source changes its digest, so these shards could only be in the way.
             (parent or folder).discard()
             raise
-        write_timm_index(folder, name or "train")
+        write_indexes(folder, name or "train")
     return parent or folder
 
 
 def _is_indexed(folder: Folder) -> bool:
-    return all((folder.path / name / "_info.json").exists() for name in folder.children or [""])
+    return all((folder.path / name / TIMM_INDEX).exists() for name in folder.children or [""])
 
 
 def _write_shards(folder: Folder, split: Split, title: str) -> None:

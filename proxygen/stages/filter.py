@@ -14,7 +14,7 @@ from proxygen.settings.data import Filter
 from proxygen.sources.opening import open_images
 from proxygen.store import files
 from proxygen.store.background import Publisher, prefetched
-from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_timm_index
+from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_indexes
 from proxygen.store.folder import Folder, Part
 from proxygen.store.labels import Labels
 from proxygen.store.links import is_present
@@ -102,7 +102,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
         for index, part in zip(todo, parts, strict=True):
             publisher.submit(index, part)
             progress.advance(labels.shards[index].rows)
-    write_timm_index(folder)
+    write_indexes(folder)
     return _summary(folder, labels)
 
 

@@ -20,7 +20,7 @@ from proxygen.store.dataset import (
     dataset_facts,
     default_shard_size,
     shard_part,
-    write_timm_index,
+    write_indexes,
 )
 from proxygen.store.folder import Folder
 from proxygen.store.records import Images, Layout
@@ -89,7 +89,7 @@ def sample(settings: Sample) -> Sampled:
                 images = Images(pixels, artist.labels(numbers))
                 publisher.submit(index, partial(shard_part, index, numbers, images))
 
-    write_timm_index(folder)
+    write_indexes(folder)
     finished = folder.finished_parts()
     count = sum(receipt.rows for receipt in finished)
     return Sampled(str(settings.out), count, len(finished) == len(folder.plan))

@@ -13,13 +13,23 @@ import pyarrow.parquet as pq
 from proxygen.errors import Refused
 from proxygen.store import files
 from proxygen.store.classes import Classes
-from proxygen.store.folder import Folder, Part, Receipt, part_name
+from proxygen.store.folder import CARD, TIMM_INDEX, Folder, Part, Receipt, part_name
 from proxygen.store.records import Bytes, Images, Integers, Layout, Shape
 
 _SHARD_IMAGES = 10_000
 _SHARD_PIXEL_BYTES = 128 * 2**20
 _MAX_SHARD_BYTES = 4 * 2**30  # a shard is assembled in memory
 _MAX_SHARDS = 1_000_000  # their names have six digits
+_CARD_TEXT = """\
+---
+configs:
+- config_name: default
+  data_files:
+  - split: {split}
+    path: "*.tar"
+---
+WebDataset shards written by proxygen. `manifest.json` says how they were made.
+"""
 
 
 @dataclass(frozen=True)
@@ -135,8 +145,8 @@ def check_shard_size(shape: Shape, shard_size: int, count: int) -> None:
         raise Refused(f"That would make over {_MAX_SHARDS:,} shards. Raise --shard-size.")
 
 
-def write_timm_index(folder: Folder, split: str = "train") -> None:
-    """List a complete dataset's shards in `_info.json`, where timm looks for them."""
+def write_indexes(folder: Folder, split: str = "train") -> None:
+    """List a complete dataset's shards where timm and Hugging Face `datasets` look for them."""
     receipts = folder.finished_parts()
     if len(receipts) < len(folder.plan):
         return
@@ -148,6 +158,9 @@ def write_timm_index(folder: Folder, split: str = "train") -> None:
         "shard_lengths": [shard.rows for shard in shards],
     }
     with folder.lock():
+        # Users may add to the card.
+        if not (folder.path / CARD).exists():
+            files.write_atomically(folder.path / CARD, _CARD_TEXT.format(split=split).encode())
         files.write_if_changed(
-            folder.path / "_info.json", files.to_json({"splits": {split: listing}})
+            folder.path / TIMM_INDEX, files.to_json({"splits": {split: listing}})
         )

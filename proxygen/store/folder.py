@@ -15,6 +15,7 @@ from proxygen.store import files
 
 FORMAT = 1
 MANIFEST = "manifest.json"
+TIMM_INDEX, CARD = "_info.json", "README.md"  # of a dataset
 SUMMARY = "summary.json"  # of a stage that measures
 _LIBRARIES = ("proxygen", "torch", "diffusers", "timm", "numpy", "pyarrow", "pillow")
 
@@ -263,7 +264,7 @@ class Folder:
         for receipt in self.finished_parts():
             for path in [self.receipt_path(receipt.index), *map(self.file, receipt.files)]:
                 path.unlink()
-        for name in ("_info.json", MANIFEST, ".lock"):
+        for name in (TIMM_INDEX, CARD, MANIFEST, ".lock"):
             (self.path / name).unlink(missing_ok=True)
         for directory in (self.path / "receipts", self.path / ".partial", self.path):
             with suppress(OSError):
