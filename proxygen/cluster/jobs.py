@@ -20,11 +20,9 @@ def plan_jobs(steps: list[Step], run_arguments: list[str]) -> list[Job]:
     jobs = []
     for step in steps:
         uses_gpu = isinstance(step.settings, OnDevice) and step["device"] != "cpu"
-        resources = replace(
-            step.resources.with_defaults(gpus=1),
-            **({} if uses_gpu else {"gpus": 0}),
-            **({} if isinstance(step.settings, Sharded) else {"workers": 1}),
-        )
+        asked = step.resources.with_defaults(gpus=1)
+        workers = asked.workers if isinstance(step.settings, Sharded) else 1
+        resources = replace(asked, gpus=asked.gpus if uses_gpu else 0, workers=workers)
         jobs.append(Job(step.name, [*run_arguments, f"--only={step.name}"], resources, step.needs))
     modest = replace(steps[-1].resources, workers=1, gpus=0)
     # The dot keeps its name apart from any stage's.

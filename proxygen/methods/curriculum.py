@@ -40,7 +40,7 @@ class Curriculum(Method):
 
     def validated(self, learner: Learner, accuracy: float) -> None:
         strength, stalls, best = (learner.state[key] for key in ("strength", "stalls", "best"))
-        stalls.copy_(0 if accuracy > best else stalls + 1)
+        stalls.fill_(0 if accuracy > best else int(stalls) + 1)
         best.clamp_(min=accuracy)
         if stalls >= self.patience and strength < self.max_strength:
             strength += 1

@@ -61,7 +61,7 @@ class Projection:
 
 def pilot(steps: dict[str, Step], perform: Callable[[Step], Any], settings: Run) -> Projection:
     """Generators and labellers are fitted in full, since a slice of those would tell nothing."""
-    rates, seconds, skipped = {}, {}, []
+    rates, seconds, skipped = dict[str, float](), dict[str, float](), list[str]()
     for name, step in steps.items():
         if step.command in ("evaluate", "certify", "assess") or set(step.needs) & {
             *skipped,

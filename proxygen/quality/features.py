@@ -49,9 +49,9 @@ def frechet(first: np.ndarray, second: np.ndarray) -> float:
     """The squared Fréchet distance between Gaussians fitted to two sets of rows."""
     a, b = ((each - each.mean(axis=0)) / np.sqrt(len(each) - 1) for each in (first, second))
     # With covariances AᵀA and BᵀB, the trace of their product's root is the nuclear norm of ABᵀ.
-    cross = np.linalg.svd(np.linalg.qr(a, mode="r") @ np.linalg.qr(b, mode="r").T, compute_uv=False)
+    cross = np.linalg.norm(np.linalg.qr(a).R @ np.linalg.qr(b).R.T, "nuc")
     shift = np.sum((first.mean(axis=0) - second.mean(axis=0)) ** 2)
-    return max(0.0, float(shift + np.sum(a**2) + np.sum(b**2) - 2 * cross.sum()))
+    return max(0.0, float(shift + np.sum(a**2) + np.sum(b**2) - 2 * cross))
 
 
 def covered(points: np.ndarray, by: np.ndarray) -> int:

@@ -1,0 +1,216 @@
+"""The same jobs, written plainly from public libraries.
+
+Stock is what users run today. With `tuned`, it is what an expert gets in an afternoon: channels-last
+and, on a GPU, half precision, torch.compile, a fused optimiser and a large batch.
+"""
+
+import os
+from itertools import islice
+from unittest import mock
+
+import numpy as np
+import pyautoattack
+import torch
+import webdataset
+from PIL import Image
+from torch.nn import functional
+from torchvision import transforms
+
+
+def tune(model, device, tuned):
+    model.to(device)
+    if not tuned:
+        return model
+    torch.backends.cudnn.benchmark = True
+    model.to(memory_format=torch.channels_last)
+    return torch.compile(model) if device == "cuda" else model
+
+
+def half(device, tuned, dtype):
+    return torch.autocast(device, dtype, enabled=tuned and device == "cuda")
+
+
+def read_shards(folder, **options):
+    return webdataset.WebDataset(
+        [str(path) for path in sorted(folder.glob("*.tar"))], shardshuffle=False, **options
+    )
+
+
+def sample(model, noise, timesteps, batch, device, tuned, out):
+    """The diffusers pipeline with DPM-Solver++, on proxygen's noise and steps for comparison."""
+    from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
+
+    pipeline = DDPMPipeline.from_pretrained(model).to(device)
+    pipeline.set_progress_bar_config(disable=True)
+    if tuned and device == "cuda":
+        pipeline.unet.half()
+    pipeline.unet = tune(pipeline.unet, device, tuned)
+    scheduler = pipeline.scheduler
+    scheduler.set_timesteps = lambda _: DPMSolverMultistepScheduler.set_timesteps(
+        scheduler, timesteps=timesteps
+    )
+    with webdataset.TarWriter(str(out / "000000.tar")) as shard:
+        for number, start in enumerate(torch.load(noise).split(batch)):
+            start = start.to(device, pipeline.unet.dtype)
+            with mock.patch(
+                "diffusers.pipelines.ddpm.pipeline_ddpm.randn_tensor", return_value=start
+            ):
+                images = pipeline(batch_size=len(start)).images
+            for row, image in enumerate(images):
+                shard.write({"__key__": f"{number * batch + row:010d}", "png": image})
+
+
+class Augmented(torch.utils.data.Dataset):
+    def __init__(self, arrays):
+        with np.load(arrays) as data:
+            self.images, self.labels = data["image"], data["label"]
+        self.transform = transforms.Compose(
+            [
+                transforms.RandomCrop(32, padding=4),
+                transforms.RandomHorizontalFlip(),
+                transforms.ToTensor(),
+            ]
+        )
+
+    def __len__(self):
+        return len(self.images)
+
+    def __getitem__(self, index):
+        return self.transform(Image.fromarray(self.images[index])), self.labels[index]
+
+
+def batches(arrays, batch, steps, device):
+    data = Augmented(arrays)
+    sampler = torch.utils.data.RandomSampler(data, num_samples=batch * steps)
+    workers = min(8, os.cpu_count() - 2)
+    loader = torch.utils.data.DataLoader(
+        data, batch, sampler=sampler, num_workers=workers, pin_memory=device == "cuda"
+    )
+    for images, labels in loader:
+        yield images.to(device, non_blocking=True), labels.to(device, non_blocking=True)
+
+
+def pgd(model, images, labels, steps, eps=8 / 255):
+    delta = torch.empty_like(images).uniform_(-eps, eps)
+    for _ in range(steps):
+        attacked = (images + delta).clamp(0, 1).requires_grad_()
+        (gradient,) = torch.autograd.grad(
+            functional.cross_entropy(model(attacked), labels), attacked
+        )
+        delta = (attacked.detach() + eps / 4 * gradient.sign() - images).clamp(-eps, eps)
+    return (images + delta).clamp(0, 1)
+
+
+def train(build, arrays, batch, steps, attack_steps, device, tuned, out):
+    model = build()
+    network = tune(model, device, tuned)
+    optimizer = torch.optim.SGD(
+        model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=tuned or None
+    )
+    for images, labels in batches(arrays, batch, steps, device):
+        with half(device, tuned, torch.bfloat16):
+            if attack_steps:
+                model.eval().requires_grad_(not tuned)
+                images = pgd(network, images, labels, attack_steps)
+                model.train().requires_grad_(True)
+        with half(device, tuned, torch.bfloat16):
+            loss = functional.cross_entropy(network(images), labels)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+    torch.save(model.state_dict(), out / "model.pt")
+    (out / "loss").write_text(str(loss.item()))
+
+
+def fit_generator(model, arrays, batch, steps, device, tuned, out):
+    """diffusers' own training example, in short."""
+    from diffusers import DDPMScheduler, EMAModel, UNet2DModel
+
+    unet = UNet2DModel.from_pretrained(model / "unet", dropout=0.1).train()
+    network, scheduler = tune(unet, device, tuned), DDPMScheduler()
+    optimizer = torch.optim.AdamW(unet.parameters(), 1e-6, fused=tuned or None)
+    average = EMAModel(unet.parameters(), foreach=tuned)
+    for images, _ in batches(arrays, batch, steps, device):
+        clean, noise = 2 * images - 1, torch.randn_like(images)
+        timesteps = torch.randint(1000, [len(clean)], device=device)
+        with half(device, tuned, torch.bfloat16):
+            output = network(scheduler.add_noise(clean, noise, timesteps), timesteps).sample
+        loss = functional.mse_loss(output.float(), scheduler.get_velocity(clean, noise, timesteps))
+        optimizer.zero_grad()
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(unet.parameters(), 1)
+        optimizer.step()
+        average.step(unet.parameters())
+    unet.save_pretrained(out)
+    (out / "loss").write_text(str(loss.item()))
+
+
+@torch.no_grad()
+def label(loaders, shards, arrays, batch, device, tuned, out):
+    """Stock reads the shards. Tuned is the classifiers' bare forward rate, on pixels in memory."""
+    networks = [tune(load(), device, tuned) for load in loaders]
+    if tuned:
+        pieces = torch.from_numpy(np.load(arrays)["image"]).to(device).split(batch)
+    else:
+        pieces = (
+            torch.from_numpy(each)
+            for (each,) in read_shards(shards).decode("rgb8").to_tuple("png").batched(batch)
+        )
+    confidences = []
+    for pixels in pieces:
+        with half(device, tuned, torch.float16):
+            images = pixels.to(device).permute(0, 3, 1, 2) / 255
+            images = images if tuned else images.contiguous()
+            confidences.append(
+                torch.stack([network(images).softmax(1).amax(1) for network in networks], 1)
+            )
+    np.save(out / "confidences.npy", torch.cat(confidences).cpu())
+
+
+def evaluate(load, images, labels, eps, device, out):
+    torch.backends.cudnn.allow_tf32 = False
+    model, images, labels = load().to(device), images.to(device), labels.to(device)
+    attack = pyautoattack.AutoAttack(model, eps=eps, seed=0, device=device)
+    found, _ = attack.run_standard_evaluation(images, labels, batch_size=500)
+    (out / "accuracy").write_text(str((model(found).argmax(1) == labels).float().mean().item()))
+
+
+def filter_shards(shards, scores, out):
+    """It copies each PNG as it is, which is the fastest way with this library."""
+    predictions, confidences = np.load(scores).values()
+    keep = (predictions[:, 0] == predictions[:, -1]) & (confidences.max(axis=1) >= 0.9)
+    with webdataset.ShardWriter(str(out / "%06d.tar"), maxcount=10_000, verbose=0) as writer:
+        for row, item in enumerate(read_shards(shards)):
+            if keep[row]:
+                writer.write(
+                    {
+                        "__key__": item["__key__"],
+                        "png": item["png"],
+                        "cls": int(predictions[row, 0]),
+                    }
+                )
+
+
+def import_arrays(arrays, out):
+    with (
+        np.load(arrays) as data,
+        webdataset.ShardWriter(str(out / "%06d.tar"), maxcount=10_000, verbose=0) as writer,
+    ):
+        for row, (pixels, label) in enumerate(zip(data["image"], data["label"], strict=True)):
+            writer.write({"__key__": f"{row:010d}", "png": pixels, "cls": int(label)})
+
+
+def export_arrays(shards, out):
+    images, labels = zip(*read_shards(shards).decode("rgb8").to_tuple("png", "cls"), strict=True)
+    np.savez(out / "data.npz", image=np.stack(images), label=labels)
+
+
+def checksum(pixels):
+    """The same for any order of the same images, and too cheap to affect a timing."""
+    return int(pixels[:, -1, -1].sum(dtype=np.int64))
+
+
+def shuffled_batches(shards, count, out):
+    stream = read_shards(shards).shuffle(5000).decode("rgb8").to_tuple("png", "cls").batched(256)
+    total = sum(checksum(pixels) for pixels, _ in islice(stream, count // 256))
+    (out / "sum").write_text(str(total))

@@ -1,0 +1,334 @@
+"""What is timed, at sizes that suit the device, and how the results must agree."""
+
+import json
+import os
+from functools import partial
+
+import numpy as np
+import pyarrow.parquet as pq
+import timm
+import torch
+
+import proxygen
+from benchmarks import baselines, inputs
+from benchmarks.harness import Case, both_interfaces, command_line
+from proxygen.classifiers.own import new_classifier
+from proxygen.diffusion.generator import Generator
+from proxygen.diffusion.schedule import choose_levels
+from proxygen.noise import ImageNoise
+from proxygen.ranks import Ranks
+from proxygen.sources.opening import open_images
+from proxygen.store.classes import Classes
+from proxygen.store.reader import Reader
+from proxygen.store.records import Shape
+from proxygen.store.splits import Subset
+from proxygen.training.batches import Augmentation, Batches, Mixture
+
+GPU = torch.cuda.is_available()
+DEVICE = "cuda" if GPU else "cpu"
+STEPS = 20
+
+
+def peers(job, *arguments):
+    return {name: partial(job, *arguments, DEVICE, name == "tuned") for name in ("stock", "tuned")}
+
+
+def pixels_in(folder, count=64):
+    stream = iter(baselines.read_shards(folder, empty_check=False).decode("rgb8").to_tuple("png"))
+    return np.stack([image for (image,), _ in zip(stream, range(count), strict=False)]).astype(int)
+
+
+def all_close(values, **tolerance):
+    first, *others = values
+    for other in others:
+        np.testing.assert_allclose(other, first, **tolerance)
+
+
+def sample(root, title="`sample`, CIFAR-10 DDPM", count=4096 if GPU else 16, flops=12.1e9, **unet):
+    model = inputs.random_generator(root / "model", **unet)
+    generator = Generator.load(str(model))
+    channels, height, width = generator.shape
+    noise = ImageNoise(0, torch.arange(count)).normal(height, width, channels)
+    torch.save(noise.permute(0, 3, 1, 2).contiguous(), root / "noise.pt")
+    timesteps = [level.timestep for level in choose_levels(generator.sigmas, STEPS, "quadratic")]
+    batch = max(1, (1024 if GPU else 8) * 32 * 32 // (height * width))
+
+    def check(folders):
+        first, *others = map(pixels_in, folders.values())
+        assert first.std() > 10 and all(np.abs(other - first).mean() < 1 for other in others)
+
+    ours = both_interfaces(
+        "sample", model=model, count=count, sampler="dpm++", steps=STEPS, **_compiled()
+    )
+    contenders = peers(baselines.sample, model, root / "noise.pt", timesteps, batch) | ours
+    return Case(title, count * STEPS, "evaluations", contenders, check, flops)
+
+
+def _compiled():
+    """These jobs stand for long ones, which are compiled by default."""
+    return {"compile": True} if GPU else {}
+
+
+def last_loss(folder):
+    if (folder / "loss").exists():
+        return float((folder / "loss").read_text())
+    return json.loads((folder / "metrics.jsonl").read_text().splitlines()[-1])["loss"]
+
+
+def train(
+    root,
+    arch="resnet18",
+    batch=256 if GPU else 32,
+    steps=400 if GPU else 5,
+    classes=10,
+    attack_steps=10,
+):
+    shards = inputs.random_shards(root, 50_000 if GPU else 5_000, classes)
+    build = partial(new_classifier, arch, Shape(3, 32, 32), Classes(classes), None)
+    settings = {"arch": arch, "batch_size": batch, "steps": steps, "optimizer": "sgd", "lr": 0.01}
+    settings |= {
+        "validation_count": 1,
+        "validate_every": steps,
+        "checkpoint_every": steps,
+        **_compiled(),
+    }
+    if attack_steps:
+        ours = both_interfaces("train", real=shards, **settings)
+    else:
+        ours = both_interfaces("fit classifier", data=shards, **settings)
+    title = f"`{'train`, PGD-10' if attack_steps else 'fit classifier`'}, {arch}, batch {batch:,}"
+    return Case(
+        title + (f", {classes} classes" if classes != 10 else ""),
+        batch * steps,
+        "images",
+        peers(baselines.train, build, root / "arrays/part0.npz", batch, steps, attack_steps) | ours,
+        # Labels are random and the draws differ, so this finds only a gross fault. The tests
+        # compare each method's gradient exactly.
+        lambda folders: all_close(map(last_loss, folders.values()), rtol=0.35),
+        (2 * attack_steps + 3) * 1.11e9 if arch == "resnet18" else 0,
+    )
+
+
+def fit_generator(root, batch=128 if GPU else 8, steps=200 if GPU else 6):
+    model, shards = inputs.random_generator(root / "model"), inputs.random_shards(root, 5_000)
+    ours = both_interfaces(
+        "fit generator",
+        data=shards,
+        init=model,
+        batch_size=batch,
+        steps=steps,
+        lr=1e-6,
+        checkpoint_every=steps,
+        **_compiled(),
+    )
+    contenders = (
+        peers(baselines.fit_generator, model, root / "arrays/part0.npz", batch, steps) | ours
+    )
+
+    def check(folders):
+        all_close(map(last_loss, folders.values()), rtol=0.6)
+
+    return Case(
+        f"`fit generator`, CIFAR-10 DDPM, batch {batch}",
+        batch * steps,
+        "images",
+        contenders,
+        check,
+        3 * 12.1e9,
+    )
+
+
+def label(root, count=200_000 if GPU else 1_500, from_timm=False):
+    shards = inputs.random_shards(root / "pool", min(count, 100_000), classes=0)
+    if from_timm:
+        timm.models.save_for_hf(
+            timm.create_model("resnet18", num_classes=10), root / "timm", safe_serialization=True
+        )
+        models, title = [f"local-dir:{root}/timm"], "`label`, timm's resnet18 at 224 pixels"
+    else:
+        real, models = inputs.random_shards(root / "real", 100), [root / "a", root / "b"]
+        for seed, model in enumerate(models):
+            proxygen.fit_classifier(
+                data=real, arch="resnet18", steps=1, batch_size=8, seed=seed, out=model
+            )
+        title = "`label`, two ResNet-18s"
+
+    def confidences(folder):
+        if (folder / "confidences.npy").exists():
+            return np.load(folder / "confidences.npy")
+        return np.concatenate(
+            [
+                pq.read_table(each)["confidences"].to_pylist()
+                for each in sorted(folder.glob("*.parquet"))
+            ]
+        )
+
+    loaders = [partial(proxygen.load_classifier, model) for model in models]
+    batch = (2000 if GPU else 32) // (8 if from_timm else 1)
+    contenders = peers(baselines.label, loaders, shards, root / "pool/arrays/part0.npz", batch)
+    contenders |= both_interfaces("label", images=shards, classifier=models, **_compiled())
+    return Case(
+        title,
+        min(count, 100_000),
+        "images",
+        contenders,
+        lambda folders: all_close(map(confidences, folders.values()), atol=0.01),
+    )
+
+
+def evaluate(root, count=200 if GPU else 64):
+    arch, size = ("resnet18", 32) if GPU else ("wrn-10-1", 8)
+    data, model = root / "digits", root / "model"
+    proxygen.import_data(source="digits", size=size, out=data)
+    proxygen.train(
+        real=data, arch=arch, eps=0.125, steps=200, attack_steps=2, flip=False, out=model
+    )
+    images, labels = zip(
+        *[proxygen.open_dataset(data / "test")[row] for row in range(count)], strict=True
+    )
+    stock = partial(
+        baselines.evaluate,
+        partial(proxygen.load_classifier, model),
+        torch.stack(images),
+        torch.tensor(labels),
+        0.125,
+        DEVICE,
+    )
+
+    def accuracy(folder):
+        if (folder / "accuracy").exists():
+            return float((folder / "accuracy").read_text())
+        return json.loads((folder / "summary.json").read_text())["robust_accuracy"]
+
+    contenders = {"stock": stock} | both_interfaces("evaluate", model=model, data=data, count=count)
+    title = f"`evaluate`, AutoAttack, {arch} at {size} pixels"
+    return Case(
+        title,
+        count,
+        "images",
+        contenders,
+        lambda folders: all_close(map(accuracy, folders.values()), atol=1.1 / count),
+    )
+
+
+def _same_images(folders):
+    all_close(map(pixels_in, folders.values()))
+
+
+def filter_(root, count=100_000):
+    shards = inputs.random_shards(root, count, classes=0)
+    proxygen.label(images=shards, classifier=inputs.linear_labeller(root), out=root / "labels")
+    table = pq.read_table(sorted((root / "labels").glob("*.parquet")))
+    np.savez(
+        root / "scores.npz", table["predictions"].to_pylist(), table["confidences"].to_pylist()
+    )
+    contenders = {"stock": partial(baselines.filter_shards, shards, root / "scores.npz")}
+    return Case(
+        "`filter`",
+        count,
+        "images",
+        contenders | both_interfaces("filter", labels=root / "labels"),
+        _same_images,
+    )
+
+
+def import_(root, count=50_000):
+    arrays = inputs.random_arrays(root / "arrays", count) / "part0.npz"
+    contenders = {"stock": partial(baselines.import_arrays, arrays)} | both_interfaces(
+        "import", source=arrays
+    )
+    return Case("`import` of .npz", count, "images", contenders, _same_images)
+
+
+def _export(interface, shards, out):
+    if interface == "command":
+        return command_line("export", {"dir": shards}, out / "data.npz")
+    proxygen.export(dir=shards, out=out / "data.npz")
+    return None
+
+
+def export(root, count=50_000):
+    shards = inputs.random_shards(root, count)
+    contenders = {"stock": partial(baselines.export_arrays, shards)}
+    contenders |= {
+        f"proxygen, {each}": partial(_export, each, shards) for each in ("Python", "command")
+    }
+
+    def check(folders):
+        all_close(np.load(each / "data.npz")["image"][::100] for each in folders.values())
+
+    return Case("`export` to .npz", count, "images", contenders, check)
+
+
+def _our_batches(shards, count, cold, out):
+    """Includes hashing every shard, as each training run does at its start."""
+    for path in shards.glob("*.tar") if cold else []:
+        with path.open("rb") as file:
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    batches = Batches(
+        Subset.whole(Reader([open_images(str(shards))])), None, Mixture(256), Augmentation(), 0
+    )
+    batches.check_all()
+    (out / "sum").write_text(
+        str(
+            sum(
+                baselines.checksum(batches.load(n, Ranks()).images.pixels)
+                for n in range(count // 256)
+            )
+        )
+    )
+
+
+def batches(root, count=51_200):
+    shards = inputs.random_shards(root, count)
+    contenders = {"stock": partial(baselines.shuffled_batches, shards, count)}
+    contenders |= {
+        name: partial(_our_batches, shards, count, "cold" in name)
+        for name in ("proxygen", "proxygen, cold cache")
+    }
+
+    def check(folders):
+        assert len({(each / "sum").read_text() for each in folders.values()}) == 1
+
+    return Case("Shuffled batches of 256", count, "images", contenders, check)
+
+
+_SMALL_UNET = {"block_out_channels": (64, 128, 128, 128)}
+SUITES = {
+    "networks": {"sample": sample, "train": train, "label": label},
+    "data": {"filter": filter_, "import": import_, "export": export, "batches": batches},
+    "wide": {
+        "evaluate": evaluate,
+        "sample-64": partial(
+            sample,
+            title="`sample`, 64×64",
+            count=1024 if GPU else 8,
+            flops=0,
+            sample_size=64,
+            **_SMALL_UNET,
+        ),
+        "sample-grey": partial(
+            sample,
+            title="`sample`, one channel",
+            count=4096 if GPU else 32,
+            flops=0,
+            in_channels=1,
+            out_channels=1,
+            **_SMALL_UNET,
+        ),
+        "train-wrn": partial(
+            train, arch="wrn-28-10", batch=256 if GPU else 8, steps=100 if GPU else 2, classes=100
+        ),
+        "train-32": partial(
+            train, arch="resnet18" if GPU else "small", batch=32, steps=400 if GPU else 40
+        ),
+        "train-1024": partial(
+            train, arch="resnet18" if GPU else "small", batch=1024, steps=100 if GPU else 2
+        ),
+        "label-timm": partial(label, count=20_000 if GPU else 500, from_timm=True),
+        "fit-classifier": partial(
+            train, attack_steps=0, batch=256 if GPU else 64, steps=1000 if GPU else 12
+        ),
+        "fit-generator": fit_generator,
+    },
+}

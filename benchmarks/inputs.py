@@ -1,0 +1,68 @@
+"""Random images and random weights of the real shapes, so that nothing needs a network."""
+
+import numpy as np
+import torch
+from diffusers import DDPMPipeline, DPMSolverMultistepScheduler, UNet2DModel
+
+import proxygen
+
+# That of google/ddpm-cifar10-32.
+CIFAR_UNET = {
+    "sample_size": 32,
+    "block_out_channels": (128, 256, 256, 256),
+    "down_block_types": ("DownBlock2D", "AttnDownBlock2D", "DownBlock2D", "DownBlock2D"),
+    "up_block_types": ("UpBlock2D", "UpBlock2D", "AttnUpBlock2D", "UpBlock2D"),
+    "attention_head_dim": None,
+    "downsample_padding": 0,
+    "flip_sin_to_cos": False,
+    "freq_shift": 1,
+    "norm_eps": 1e-6,
+}
+
+# A labeller that costs next to nothing, and is sure of about half of all random images.
+LINEAR_LABELLER = """
+import torch
+
+def load():
+    torch.manual_seed(0)
+    linear = torch.nn.Linear(3072, 10, bias=False)
+    linear.weight.data = 60 * (linear.weight - linear.weight.mean(dim=1, keepdim=True))
+    return torch.nn.Sequential(torch.nn.Flatten(), linear)
+"""
+
+
+def random_generator(path, **unet):
+    """With v-prediction, random weights give pixels in range, which can be compared."""
+    torch.manual_seed(0)
+    scheduler = DPMSolverMultistepScheduler(prediction_type="v_prediction")
+    DDPMPipeline(UNet2DModel(**CIFAR_UNET | unet), scheduler).save_pretrained(path)
+    config = path / "scheduler/scheduler_config.json"
+    config.write_text(config.read_text().replace("{", '{"clip_sample": false,', 1))
+    return path
+
+
+def random_arrays(path, count, classes=10, seed=0):
+    """A folder of .npz parts."""
+    path.mkdir(parents=True)
+    generator = np.random.default_rng(seed)
+    for first in range(0, count, 100_000):
+        size = min(100_000, count - first)
+        labels = {"label": np.arange(size) % classes} if classes else {}
+        np.savez(
+            path / f"part{first}.npz",
+            image=generator.integers(0, 256, (size, 32, 32, 3), np.uint8),
+            **labels,
+        )
+    return path
+
+
+def random_shards(path, count, classes=10, seed=0):
+    proxygen.import_data(
+        source=random_arrays(path / "arrays", count, classes, seed), out=path / "shards"
+    )
+    return path / "shards"
+
+
+def linear_labeller(root):
+    (root / "labeller.py").write_text(LINEAR_LABELLER)
+    return f"{root}/labeller.py:load"
