@@ -1,6 +1,6 @@
 """The same jobs, written plainly from public libraries.
 
-Stock is what users run today. With `tuned`, it is what an expert gets in an afternoon: channels-last
+Stock is what users run today. Tuned is what an expert gets in an afternoon: channels-last
 and, on a GPU, half precision, torch.compile, a fused optimiser and a large batch.
 """
 

@@ -33,6 +33,5 @@ if __name__ == "__main__":
         "" if measures[key]["floor"] is None else f"{measures[key]['floor']:.3g}"
         for key in MEASURES
     ]
-    print(
-        f"| Real images alone | | {' | '.join(floors)} | {stages['baseline-test'].robust_accuracy:.1%} |"
-    )
+    robust = stages["baseline-test"].robust_accuracy
+    print(f"| Real images alone | | {' | '.join(floors)} | {robust:.1%} |")
