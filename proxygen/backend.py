@@ -65,7 +65,11 @@ class Backend:
         module.to(self.device)
         if getattr(module, "accepts_channels_last", True):
             module.to(memory_format=torch.channels_last)
-        inner = torch.compile(module, dynamic=False) if self.compiled else module
+        inner: Network = module
+        if self.compiled:
+            # All classifiers share one `forward`, and so would share the default limit of eight.
+            torch._dynamo.config.recompile_limit = 64
+            inner = torch.compile(module, dynamic=False)
         if self.dtype == torch.float32:
             return inner
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, distributed
 
-from proxygen.errors import Stopped
+from proxygen.errors import Refused, Stopped
 from proxygen.progress import log
 
 
@@ -64,13 +64,21 @@ def joined(device: torch.device) -> Iterator[Ranks]:
     """Join the launcher's other processes, unless the caller already has or there are none."""
     joining = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
     if joining:
-        with _peers_may_be_gone():
-            distributed.init_process_group(
-                "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            )
+        _join(device)
+    active = distributed.is_initialized()
+    yield Ranks(distributed.get_rank(), distributed.get_world_size()) if active else Ranks()
+    # Not after an error: it would wait on an exchange with a rank that may be gone.
+    if joining:
+        distributed.destroy_process_group()
+
+
+def _join(device: torch.device) -> None:
+    """A group that cannot make its first exchange is set up wrongly, and retrying will not help."""
     try:
-        active = distributed.is_initialized()
-        yield Ranks(distributed.get_rank(), distributed.get_world_size()) if active else Ranks()
-    finally:
-        if joining:
-            distributed.destroy_process_group()
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo")
+        distributed.all_reduce(torch.zeros(1, device=device))
+    except (RuntimeError, ValueError) as error:
+        raise Refused(
+            f"The ranks cannot work together: {error}\n"
+            "Check that each has a GPU of its own and can reach the others."
+        ) from None

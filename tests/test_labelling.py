@@ -157,6 +157,11 @@ def backwards():
     model.class_names = list("9876543210")
     return model
 
+def miscounted():
+    model = lanet()
+    model.class_names = list("abc")
+    return model
+
 def mislabelled():
     return Adapter(LaNet(core(), order=list(range(9, -1, -1))))
 """
@@ -197,6 +202,11 @@ def test_outside_labellers_score_as_the_network_inside_them(
     np.testing.assert_allclose(
         theirs["confidences"], [row[:1] * 3 for row in ours["confidences"]], atol=1e-5
     )
+
+
+def test_names_must_match_the_logits(stand_ins, samples, tmp_path):
+    with pytest.raises(Refused, match="names 3 classes but gives 10"):
+        proxygen.label(images=samples, classifier=f"{stand_ins}:miscounted", out=tmp_path / "l")
 
 
 def test_a_labeller_near_chance_is_refused(stand_ins, samples, digits, tmp_path):

@@ -177,7 +177,7 @@ def sat_r1(c):
 
 def sat_r2(c):
     x, other = c.fgsm(), c.step((c.x + EPS / 4 * c.normal().sign()).clamp(0, 1), EPS)
-    return mean(c.ce(x) + 25 * (c.f(x) - c.f(other)).square().mean(1))
+    return mean(c.ce(x) + 25 * (c.f(x) - c.f(other)).square().sum(1))
 
 
 def sat_r3(c):

@@ -202,11 +202,16 @@ def test_a_damaged_checkpoint_falls_back_to_the_one_before(
     assert outputs(tmp_path / "run") == outputs(tmp_path / "straight")
 
 
-def test_a_run_keeps_the_data_it_started_with(digits, generator, labellers, tmp_path, monkeypatch):
+@pytest.mark.parametrize("quota", [None, 2])
+def test_a_run_keeps_the_data_it_started_with(
+    quota, digits, generator, labellers, tmp_path, monkeypatch
+):
     def grow(count):
         proxygen.sample(model=generator, count=count, steps=2, out=tmp_path / "s")
         proxygen.label(images=tmp_path / "s", classifier=labellers, out=tmp_path / "l")
-        proxygen.filter(labels=tmp_path / "l", min_confidence=0, out=tmp_path / "f")
+        proxygen.filter(
+            labels=tmp_path / "l", min_confidence=0, per_class=quota, out=tmp_path / "f"
+        )
 
     settings = {"real": digits, "synthetic": tmp_path / "f", "steps": 20, "attack_steps": 1}
     grow(40)
@@ -279,3 +284,25 @@ torch.testing.assert_close(model(images[:1]), logits[:1], atol=1e-4, rtol=1e-4)
 torch.testing.assert_close(torch.autograd.grad(model(images).sum(), images)[0], gradient)
 """
     subprocess.run([sys.executable, "-c", program], cwd=tmp_path, check=True)
+
+
+def test_trades_moves_every_image_in_half_precision():
+    torch.manual_seed(0)
+    model = new_classifier("small", Shape(1, 8, 8), Classes(2), None)
+    learner = Learner(model, replace(CPU, dtype=torch.bfloat16), Threat("linf", 0.1))
+    images, seen = torch.rand(200, 1, 8, 8), []
+    learner.frozen()
+    model.register_forward_pre_hook(lambda _, inputs: seen.append(inputs[0]))
+    batch = Batch(
+        images, torch.zeros(200).long(), torch.ones(200), None, 200, torch.Generator(), Ranks()
+    )
+    next(choose_method("trades", {}).gradients(learner, batch))
+    assert (seen[-1] - images).abs().amax((1, 2, 3)).min() > 0.05
+
+
+def test_one_class_is_refused_and_a_class_may_be_called_train(tmp_path):
+    with pytest.raises(Refused, match="one class only"):
+        proxygen.train(real=save_class_folders(tmp_path / "one", ["images"]), out=tmp_path / "out")
+    assert proxygen.open_dataset(
+        save_class_folders(tmp_path / "two", ["bus", "train"])
+    ).classes == ["bus", "train"]

@@ -14,6 +14,7 @@ from proxygen.attacks.suites import Attack, Suite
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend, Batcher, Network
 from proxygen.errors import Refused
+from proxygen.noise import ImageNoise
 from proxygen.store.records import Bytes, Integers
 
 # What `broken_by` says of an image that needs no attack, and of one that withstands them all.
@@ -31,8 +32,13 @@ class Exam:
     labels: Integers
     numbers: Integers
 
-    def predictions(self) -> Integers:
-        logits = self._each(lambda images, *_: self.network(images), np.arange(len(self.labels)))
+    def predictions(self, noise_sigma: float | None = None) -> Integers:
+        def on_batch(images: Tensor, labels: Tensor, numbers: Tensor) -> Tensor:
+            if noise_sigma:
+                images = images + noise_sigma * ImageNoise(0, numbers).normal(*images.shape[1:])
+            return self.network(images)
+
+        logits = self._each(on_batch, np.arange(len(self.labels)))
         if not np.isfinite(logits).all():
             raise Refused("The classifier gives NaN or infinity. Check its weights.")
         return np.asarray(logits.argmax(axis=1))

@@ -100,6 +100,11 @@ class Classifier(nn.Module):
         if output.min() >= 0 and (output.sum(dim=1) - 1).abs().max() < 1e-3:
             self.gives_probabilities = True
         self.classes = self.classes or Classes(output.shape[1])
+        if self.classes.count != output.shape[1]:
+            raise Refused(
+                f"{self.name} names {self.classes.count} classes but gives {output.shape[1]} "
+                "logits. Give it one name for each."
+            )
         return self.classes
 
     def reorder(self, classes: Classes, owner: str) -> None:

@@ -29,16 +29,19 @@ class FrozenCopy:
         self._network = backend.prepare(twin)
 
         originals, copies = model.state_dict(keep_vars=True), twin.state_dict(keep_vars=True)
-        shared = [name for name in copies if name in originals]
-        self._originals = [originals[name] for name in shared]
-        self._copies = [copies[name] for name in shared]
+        # A batched copy takes tensors of one type.
+        self._copied: dict[torch.dtype, tuple[list[Tensor], list[Tensor]]] = {}
+        for name in copies.keys() & originals.keys():
+            targets, sources = self._copied.setdefault(copies[name].dtype, ([], []))
+            targets.append(copies[name])
+            sources.append(originals[name])
         self.refresh()
 
     @torch.no_grad()
     def refresh(self) -> None:
         """Take over the original's present weights."""
-        if self._copies:
-            torch._foreach_copy_(self._copies, self._originals)
+        for targets, sources in self._copied.values():
+            torch._foreach_copy_(targets, sources)
         for pair, convolution in self._folded:
             norm = pair.norm
             assert norm.running_var is not None and norm.running_mean is not None

@@ -9,6 +9,7 @@ from proxygen.methods.method import Method
 from proxygen.plugins import users_code
 from proxygen.settings.base import suggest
 from proxygen.settings.training import METHODS
+from proxygen.store import files
 
 
 def choose_method(name: str, options: Mapping[str, object]) -> Method:
@@ -19,6 +20,12 @@ def choose_method(name: str, options: Mapping[str, object]) -> Method:
         return kind.from_mapping(options)
     except Refused as refusal:
         raise Refused(f"In the options of --method {name}: {refusal}") from None
+
+
+def method_identity(name: str) -> str:
+    """For a fingerprint: a user's file counts by its contents, not by its path."""
+    file, _, attribute = name.rpartition(":")
+    return f"{attribute} in {files.file_sha256(Path(file))[:16]}" if file.endswith(".py") else name
 
 
 def _method_class(name: str) -> type[Method]:

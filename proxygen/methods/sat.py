@@ -48,7 +48,7 @@ def _r2(learner: Learner, batch: Batch, frozen: Network, attacked: Tensor) -> tu
     noisy = batch.images + learner.threat.eps / 4 * batch.normal(*learner.shape).sign()
     logits = learner(attacked)
     others = learner(learner.step_from(noisy.clamp(0, 1), batch, frozen))
-    return logits, 25 * batch.mean((logits - others).square().mean(dim=1))
+    return logits, 25 * batch.mean((logits - others).square().sum(dim=1))
 
 
 def _r3(learner: Learner, batch: Batch, frozen: Network, attacked: Tensor) -> tuple[Tensor, Tensor]:

@@ -20,7 +20,10 @@ class TRADES(Method):
         frozen, clean = learner.frozen(), batch.images
         with torch.no_grad():
             reference = frozen(clean)
-        # The divergence has no gradient at x itself.
+        # The divergence has no gradient at x itself. Half precision can round this step away from
+        # it to nothing, so there the logits are shaken as well.
+        if learner.backend.dtype != torch.float32:
+            reference = reference + 0.001 * batch.normal(learner.classes)
         start = clean + 0.001 * batch.normal(*clean.shape[1:])
         attacked = ascend(
             frozen,

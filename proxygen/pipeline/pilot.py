@@ -128,7 +128,11 @@ def _training_seconds(step: Step) -> float:
     )
     with TemporaryDirectory() as scratch:
         _as_full_job(step).changed(
-            out=scratch, steps=_TRAINING_STEPS, validation_count=1, validate_every=10
+            out=scratch,
+            steps=_TRAINING_STEPS,
+            validation_count=1,
+            validate_every=10,
+            checkpoint_every=_TRAINING_STEPS,
         ).run()
         (receipt,) = Folder.open(Path(scratch)).require_finished()
     return float(receipt.facts["seconds_per_step"] * full.steps)

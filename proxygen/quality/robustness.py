@@ -21,6 +21,7 @@ from proxygen.store.links import follow, is_present
 from proxygen.store.reader import Reader
 from proxygen.store.records import Images
 from proxygen.store.splits import RealData, Subset, copies
+from proxygen.store.superseded import started_with
 
 _MAX_IMAGES = 500
 
@@ -57,20 +58,15 @@ def _trained_on(model: str, like: Dataset) -> Subset | None:
     folder = Folder.find(Path(model))
     if not folder or not folder.facts.get("synthetic"):
         return None
+    references = [follow(folder.path, recorded) for recorded in folder.facts["synthetic"]]
     datasets = []
-    for recorded, shards, digest in zip(
-        folder.facts["synthetic"],
-        folder.facts["synthetic_shards"],
-        folder.fingerprint["synthetic"],
-        strict=True,
+    for reference, dataset, digest in zip(
+        references, started_with(folder, references), folder.fingerprint["synthetic"], strict=True
     ):
-        reference = follow(folder.path, recorded)
-        pool = open_images(reference) if is_present(reference) else None
-        dataset = pool and Dataset(pool.folder, pool.shards[:shards], pool.name)
-        if not dataset or dataset.digest != digest:
-            log.warning(
-                f"{reference} is gone or changed, so all images count as unseen by the model."
-            )
+        if dataset is None and is_present(reference):
+            dataset = open_images(reference)
+        if dataset is None or dataset.digest != digest:
+            log.warning(f"{reference} is gone or changed, so all images count as new to the model.")
             return None
         datasets.append(dataset)
     return Subset.whole(Reader(datasets, like=like))

@@ -73,7 +73,7 @@ class Settings(Declaration):
                 raise Refused(f"Unknown key {key!r}. {suggest(key, cls.names())}")
         for field in dataclasses.fields(cls):
             if field.default is MISSING and field.name not in values:
-                raise Refused(f"{field.name!r} is missing: {field.metadata['help']}")
+                raise Refused(f"{field.name!r} is missing. {field.metadata.get('help', '')}")
         return cls(**values)
 
     def with_defaults(self, **defaults: object) -> Self:
@@ -93,11 +93,11 @@ def suggest(word: str, known: list[str]) -> str:
 def _parse(field: Field[Any], value: object) -> object:
     try:
         parsed = parser_for(value_type(field))(value)
-        for bound, limit in field.metadata["bounds"].items():
+        for bound, limit in field.metadata.get("bounds", {}).items():
             if not _BOUNDS[bound](parsed, limit):
                 raise ValueError(f"{bound.replace('_', ' ')} {limit:,}")
     except ValueError as expected:
-        name = field.name.upper() if field.metadata["positional"] else flag(field.name)
+        name = field.name.upper() if field.metadata.get("positional") else flag(field.name)
         raise Refused(f"{name} must be {expected}, not {value!r}.") from None
     return parsed
 

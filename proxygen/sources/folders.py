@@ -6,7 +6,7 @@ from pathlib import Path
 from proxygen.errors import Refused
 from proxygen.progress import log
 from proxygen.sources.listing import Listing
-from proxygen.sources.source import WHOLE, Source, split_named, walk
+from proxygen.sources.source import WHOLE, Source, is_litter, split_named, walk
 
 # Anything else is taken for an image, so that one in an unknown format is named, not dropped.
 _DOCUMENTS = {
@@ -32,9 +32,10 @@ def image_files(root: Path) -> Iterator[Path]:
 def open_folder(root: Path) -> Source:
     listing = Listing(root)
     example_of: dict[str, Path] = {}
+    has_splits = _has_splits(root)
     for path in image_files(root):
         folders = path.parts[:-1]
-        split = (split_named(folders[0]) if folders else None) or WHOLE
+        split = (split_named(folders[0]) if has_splits and folders else None) or WHOLE
         classes = folders[1:] if split else folders
         listing.add(str(path), split, classes[0] if classes else None)
         example_of.setdefault(split, root / path)
@@ -47,3 +48,14 @@ def open_folder(root: Path) -> Source:
             "Move it into one, or away."
         )
     return listing.source()
+
+
+def _has_splits(root: Path) -> bool:
+    """Beside `bus` and `car`, a `train` with no folders in it is a class."""
+
+    def folders_in(path: Path) -> list[Path]:
+        return [each for each in path.iterdir() if each.is_dir() and not is_litter(each.name)]
+
+    folders = folders_in(root)
+    splits = [folder for folder in folders if split_named(folder.name)]
+    return splits == folders or any(map(folders_in, splits))

@@ -20,6 +20,7 @@ from proxygen.store.labels import Labels
 from proxygen.store.links import is_present
 from proxygen.store.records import Images, Layout
 from proxygen.store.space import require_space
+from proxygen.store.superseded import keep_if_superseded
 from proxygen.store.workers import Worker
 from proxygen.tables import table
 
@@ -85,16 +86,16 @@ def filter(settings: Filter) -> Filtered | DryRun:
         rule = rule.with_quota(settings.per_class, labels.classes.count, shards)
     stride = Layout(dataset.shape, labelled=True).stride
     require_space(settings.out, _count_kept(labels, rule) * stride)
-    folder = Folder.claim(
-        settings.out,
-        "filter",
-        {"labels": labels.folder.identity, **chosen, "per_class": settings.per_class},
-        plan=[
-            files.digest([shard.digest, images, rule.cutoffs])
-            for shard, images in zip(labels.shards, labels.folder.plan, strict=True)
-        ],
-        facts=dataset_facts(dataset.shape, labels.classes),
-    )
+    fingerprint = {"labels": labels.folder.identity, **chosen, "per_class": settings.per_class}
+    plan = [
+        files.digest([shard.digest, images, rule.cutoffs])
+        for shard, images in zip(labels.shards, labels.folder.plan, strict=True)
+    ]
+    if earlier := Folder.find(settings.out):
+        earlier.refuse_other_settings("filter", fingerprint)
+        keep_if_superseded(earlier, plan)
+    facts = dataset_facts(dataset.shape, labels.classes)
+    folder = Folder.claim(settings.out, "filter", fingerprint, plan=plan, facts=facts)
     todo = worker.todo(folder)
     total = sum(labels.shards[index].rows for index in todo)
     with Progress("filter", total, "images") as progress, Publisher(folder) as publisher:

@@ -34,7 +34,9 @@ class Labelled:
     out: str
     count: int
     complete: bool
-    accuracies: list[float] | None  # each classifier's, on held-out real images
+    accuracies: (
+        list[float] | None
+    )  # each classifier's, on held-out real images, unless all was done
 
     def __str__(self) -> str:
         return f"{self.out}: scores for {self.count:,} images" + (
@@ -60,15 +62,15 @@ def label(settings: Label) -> Labelled:
         settings, half=torch.float16, pixel_passes=len(dataset) * area // worker.count
     )
     panel = Panel(models, backend, settings.batch_size, dataset)
-    accuracies = _check_accuracy(panel, models, real, classes) if real else None
-
+    plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
+    done = found and found.plan == plan and found.is_complete()
+    accuracies = _check_accuracy(panel, models, real, classes) if real and not done else None
     detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
     critic = load_classifier(settings.discriminator) if settings.discriminator else None
     if critic and critic.inspect(dataset.shape, dataset.name) != DISCRIMINATED:
         raise Refused(f"{critic.name} is no discriminator. Give one from the folder of `assess`.")
     critics = critic and Panel([critic], backend, settings.batch_size, dataset)
 
-    plan = [shard.digest for shard in dataset.shards]
     folder = Folder.claim(
         settings.out,
         "label",

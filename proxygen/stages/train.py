@@ -1,14 +1,13 @@
 """`proxygen train`"""
 
 from dataclasses import asdict
-from pathlib import Path
 
 from proxygen.attacks.threat import Threat
 from proxygen.classifiers.frozen import for_inference
 from proxygen.classifiers.loading import classifier_digest, load_classifier
 from proxygen.classifiers.panel import fit_to
 from proxygen.errors import Refused
-from proxygen.methods.choosing import choose_method
+from proxygen.methods.choosing import choose_method, method_identity
 from proxygen.progress import log
 from proxygen.settings.base import stage
 from proxygen.settings.training import Train
@@ -18,6 +17,7 @@ from proxygen.store.folder import Folder
 from proxygen.store.links import link
 from proxygen.store.reader import Reader
 from proxygen.store.splits import Subset
+from proxygen.store.superseded import started_with
 from proxygen.training.batches import Augmentation, Batches, Mixture
 from proxygen.training.classifying import Classifying
 from proxygen.training.outcome import Trained, finish
@@ -74,7 +74,7 @@ def train(settings: Train) -> Trained:
         "synthetic": [dataset.digest for dataset in synthetic],
         "synthetic_fraction": mixture.synthetic / mixture.size,
         "gamma": mixture.gamma,
-        "method": method.name or type(method).__name__,
+        "method": method_identity(settings.method),
         **{f"option.{name}": value for name, value in asdict(method).items()},
         "frozen": [classifier_digest(source) for source in sources],
         **asdict(threat),
@@ -89,15 +89,9 @@ def train(settings: Train) -> Trained:
 
 
 def _open_synthetic(settings: Train) -> list[Dataset]:
-    """A run keeps the shards that it started with, though their pool may have grown since."""
-    started = Folder.find(settings.out)
-    counts = started.facts.get("synthetic_shards", []) if started else []
-    datasets = []
-    for position, reference in enumerate(settings.synthetic):
-        pool = Folder.find(Path(reference))
-        if pool and position < len(counts) and len(pool.plan) > counts[position]:
-            log.info(f"{reference} has grown, but {settings.out} keeps the shards it started with.")
-            datasets.append(Dataset.open(pool.path, shards=counts[position]))
-        else:
-            datasets.append(open_images(reference))
-    return datasets
+    """A run keeps the shards that it started with, though their pool may have changed since."""
+    started = started_with(Folder.find(settings.out), settings.synthetic)
+    return [
+        open_images(reference) if dataset is None else dataset
+        for reference, dataset in zip(settings.synthetic, started, strict=True)
+    ]

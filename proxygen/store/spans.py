@@ -9,11 +9,17 @@ from proxygen.store.records import Integers
 
 
 def plan_spans(count: int, shard_size: int, earlier: Folder | None = None) -> list[str]:
-    """Cut the numbers below `count` into shards, without changing any that `earlier` finished."""
-    finished = earlier.finished_parts() if earlier else []
-    keep = earlier.plan[: finished[-1].index + 1] if earlier and finished else []
-    # A folder of another stage has no spans, and is refused when it is claimed.
-    start = _bounds(keep[-1])[1] if keep and ":" in keep[-1] else 0
+    """Cut the numbers below `count` into shards, without changing any that `earlier` wrote."""
+    keep = []
+    # Damaged shards count too, so that each is replaced by its like.
+    if earlier and all(":" in entry for entry in earlier.plan):
+        begun = [
+            int(path.stem)
+            for path in earlier.path.glob("[0-9]" * 6 + ".*")
+            if path.stem.isdecimal()
+        ]
+        keep = earlier.plan[: max(begun, default=-1) + 1]
+    start = _bounds(keep[-1])[1] if keep else 0
     if start >= count:
         return keep
     cuts = range((start // shard_size + 1) * shard_size, count, shard_size)

@@ -66,7 +66,7 @@ class Classifying(Job):
         network = for_inference(model, backend)
         batcher = Batcher(backend, None, pixels=pixels[0, ..., 0].size, rows=len(pixels), cost=2)
         exam = Exam(network, backend, batcher, pixels, labels, numbers)
-        predictions = exam.predictions()
+        predictions = exam.predictions(self.learner.model.noise_sigma)
         clean = int(np.sum(predictions == labels))
         if not self._method.adversarial:
             return [clean, 0]

@@ -11,6 +11,7 @@ import torch
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend, own_random_state, seed_globally
 from proxygen.classifiers.own import new_classifier
+from proxygen.errors import Refused
 from proxygen.methods.method import Learner, Method
 from proxygen.noise import derive_seed
 from proxygen.settings.training import ClassifierTraining
@@ -35,6 +36,10 @@ def is_tiny(shape: Shape) -> bool:
 def with_classifier_defaults(
     settings: Declared, data: RealData, method: Method, *, epochs: int
 ) -> Declared:
+    if data.dataset.require_classes().count < 2:
+        raise Refused(
+            f"{data.dataset.name} has one class only. Give a folder with one for each class."
+        )
     shape, count = data.dataset.shape, len(data.train)
     settings = settings.with_defaults(**method.recipe).with_defaults(
         arch="small" if is_tiny(shape) else "resnet18" if count >= 10_000 else "resnet9",

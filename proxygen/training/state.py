@@ -43,7 +43,7 @@ class State:
 
     def is_finite(self) -> bool:
         tensors = [tensor for group in self._live().values() for tensor in group.values()]
-        return bool(torch.stack([tensor.isfinite().all() for tensor in tensors]).all())
+        return all(tensor.isfinite().all() for tensor in tensors)
 
     def save(self, checkpoints: Checkpoints, seconds: float) -> None:
         groups = {**self._live(), "best": self.best}
