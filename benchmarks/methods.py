@@ -9,6 +9,7 @@ import argparse
 import multiprocessing
 import os
 import statistics
+import tempfile
 import time
 from pathlib import Path
 
@@ -48,11 +49,23 @@ def accuracies(options, variant, seed, with_proxy):
 
 
 def seconds_per_step(options, variant):
-    """The median of the runs' last steps, at which every schedule has reached its full cost."""
-    folders = options.out.glob(f"{variant.replace(' ', '-')}-?-*/model")
-    return statistics.median(
-        Folder.open(each).finished(0).facts["seconds_per_step"] for each in folders
-    )
+    """Timed with nothing else running, in the last steps, when a curriculum is at full strength."""
+    timings = []
+    for seed in SEEDS:
+        with tempfile.TemporaryDirectory() as scratch:
+            pipeline = options.out / f"seed-{seed}"
+            train(
+                variant,
+                seed,
+                pipeline,
+                scratch,
+                steps=96,
+                validate_every=8,
+                validation_count=1,
+                checkpoint_every=96,
+            )
+            timings.append(Folder.open(Path(scratch)).finished(0).facts["seconds_per_step"])
+    return statistics.median(timings)
 
 
 def summary(values):
@@ -62,7 +75,7 @@ def summary(values):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--out", type=Path, default=Path("runs/methods"))
-    parser.add_argument("--steps", type=int, default=1000)
+    parser.add_argument("--steps", type=int, default=600)
     parser.add_argument("--count", type=int, default=200, help="test images for AutoAttack")
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     options = parser.parse_args()
@@ -78,6 +91,8 @@ def main():
             zip(jobs, pool.starmap(accuracies, [(options, *job) for job in jobs], 1), strict=True)
         )
 
+    torch.set_num_threads(1)
+    seconds = {variant: seconds_per_step(options, variant) for variant in VARIANTS}
     print(
         "| Method | Real: clean | Real: AutoAttack | + proxy: clean | + proxy: AutoAttack | Cost |"
     )
@@ -88,7 +103,7 @@ def main():
             for proxy in (False, True)
             for kind in (0, 1)
         ]
-        cost = seconds_per_step(options, variant) / seconds_per_step(options, "pgd")
+        cost = seconds[variant] / seconds["pgd"]
         print(f"| `{variant}` | {' | '.join(cells)} | {cost:.2f} |")
 
 

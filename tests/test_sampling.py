@@ -212,6 +212,13 @@ def test_conditional_and_learned_variance_models(tmp_path):
     assert pixels.shape == (7, 8, 8, 3) and labels == [0, 1, 2, 0, 1, 2, 0]
 
 
+def test_a_model_saved_with_another_scheduler_gives_the_same_images(samples, tmp_path):
+    model = save_generator(tmp_path / "model")
+    DPMSolverMultistepScheduler(prediction_type="v_prediction").save_config(model / "scheduler")
+    proxygen.sample(model=model, count=250, steps=3, shard_size=100, out=tmp_path / "pool")
+    assert outputs(tmp_path / "pool") == outputs(samples)
+
+
 def test_other_kinds_of_model_are_refused(tmp_path):
     model = save_generator(tmp_path / "model")
     config = model / "scheduler/scheduler_config.json"

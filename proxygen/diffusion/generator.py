@@ -21,6 +21,7 @@ from proxygen.store.folder import Folder
 from proxygen.store.records import Shape
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
+_PREDICTIONS = ("epsilon", "v_prediction", "sample")
 _CLASS_NAMES = "classes.json"
 # What a scheduler says about the model, as opposed to a way of sampling it.
 _PROCESS_KEYS = (
@@ -57,7 +58,7 @@ class Generator:
                 **overrides,
             )
             process = {
-                key: scheduler_config[key] for key in _PROCESS_KEYS if key in scheduler_config
+                key: scheduler_config[key] for key in _PROCESS_KEYS if scheduler_config.get(key) is not None
             }
             scheduler = DDPMScheduler(**process)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:
@@ -146,7 +147,7 @@ def _config(root: Path, component: str, name: str) -> tuple[Path, dict[str, Any]
 def _require_pixel_ddpm(
     reference: str, root: Path, unet: dict[str, Any], scheduler: dict[str, Any]
 ) -> None:
-    channels = unet.get("in_channels", 3)
+    channels, prediction = unet.get("in_channels", 3), scheduler.get("prediction_type", "epsilon")
     faults = {
         "its network is not a UNet2DModel": unet.get("_class_name") != "UNet2DModel",
         "it works on latents": (root / "vae").exists() or (root / "vqvae").exists(),
@@ -156,6 +157,7 @@ def _require_pixel_ddpm(
         "its config has no sample_size": not unet.get("sample_size"),
         "its classes are not an embedding table": unet.get("class_embed_type") is not None,
         "its scheduler has no betas": not {"beta_schedule", "trained_betas"} & set(scheduler),
+        "it predicts neither noise, v nor the image": prediction not in _PREDICTIONS,
     }
     for fault, present in faults.items():
         if present:

@@ -40,7 +40,7 @@ def convert(source: Source, sizing: Sizing, out: Path) -> Folder:
     if found and found.fingerprint == fingerprint and _is_indexed(found) and found.is_complete():
         return found
 
-    splits = source.splits(sizing)
+    splits = dict(sorted(source.splits(sizing).items(), key=lambda item: item[0] != "train"))
     if WHOLE not in splits and "train" not in splits:
         raise Refused(f"{source.root} has no training split, only {' and '.join(splits)}.")
     parent = (
