@@ -192,6 +192,17 @@ def test_an_ambiguous_csv_is_refused(rows, words, flat):
         read_all(flat)
 
 
+def test_a_csv_wins_over_folders_but_keeps_their_splits(tmp_path):
+    for name, pixels in zip(
+        ["train/day 1/a", "train/day 2/b", "test/day 1/c"], PIXELS, strict=False
+    ):
+        save_image(tmp_path / "data" / f"{name}.png", pixels)
+    (tmp_path / "data/weather.csv").write_text("day,rain\n1,no\n")
+    (tmp_path / "data/labels.csv").write_text("id,label\na,old  cat\nb,dog\nc,old\xa0cat\n")
+    result = proxygen.import_data(source=tmp_path / "data", out=tmp_path / "out")
+    assert (result.splits, result.classes) == ({"train": 2, "test": 1}, ["dog", "old cat"])
+
+
 def test_other_peoples_shards(tmp_path):
     for number, rows in [(2, range(7)), (10, range(7, 12))]:
         with (

@@ -58,7 +58,9 @@ class Generator:
                 **overrides,
             )
             process = {
-                key: scheduler_config[key] for key in _PROCESS_KEYS if scheduler_config.get(key) is not None
+                key: scheduler_config[key]
+                for key in _PROCESS_KEYS
+                if scheduler_config.get(key) is not None
             }
             scheduler = DDPMScheduler(**process)
         except (OSError, ValueError, RuntimeError, SafetensorError) as error:

@@ -1,7 +1,7 @@
 """Class folders, with or without split folders above them, and flat folders with no labels."""
 
-from collections.abc import Iterator
-from pathlib import Path
+from collections.abc import Callable, Iterator
+from pathlib import Path, PurePath
 
 from proxygen.errors import Refused
 from proxygen.progress import log
@@ -30,32 +30,25 @@ def image_files(root: Path) -> Iterator[Path]:
 
 
 def open_folder(root: Path) -> Source:
-    listing = Listing(root)
-    example_of: dict[str, Path] = {}
-    has_splits = _has_splits(root)
+    listing, split_of = Listing(root), split_finder(root)
     for path in image_files(root):
-        folders = path.parts[:-1]
-        split = (split_named(folders[0]) if has_splits and folders else None) or WHOLE
-        classes = folders[1:] if split else folders
+        split = split_of(path)
+        classes = path.parts[1:-1] if split else path.parts[:-1]
         listing.add(str(path), split, classes[0] if classes else None)
-        example_of.setdefault(split, root / path)
-
-    if not example_of:
+    if not len(listing):
         raise Refused(f"{root} holds no images. Check the path.")
-    if WHOLE in example_of and len(example_of) > 1:
-        raise Refused(
-            f"{example_of[WHOLE]} lies outside the train, validation and test folders of {root}. "
-            "Move it into one, or away."
-        )
     return listing.source()
 
 
-def _has_splits(root: Path) -> bool:
-    """Beside `bus` and `car`, a `train` with no folders in it is a class."""
+def split_finder(root: Path) -> Callable[[PurePath], str]:
+    """Gives the split of a path under `root`, from its first folder."""
 
     def folders_in(path: Path) -> list[Path]:
         return [each for each in path.iterdir() if each.is_dir() and not is_litter(each.name)]
 
     folders = folders_in(root)
     splits = [folder for folder in folders if split_named(folder.name)]
-    return splits == folders or any(map(folders_in, splits))
+    # Beside `bus` and `car`, a `train` with no folders in it is a class.
+    if splits != folders and not any(map(folders_in, splits)):
+        return lambda path: WHOLE
+    return lambda path: split_named(path.parts[0]) or WHOLE

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
+from proxygen.errors import Refused
 from proxygen.sources.pictures import Picture, picture_splits
 from proxygen.sources.source import WHOLE, Sizing, Source, Split
 
@@ -35,6 +36,12 @@ class Listing:
         return [value for (value,) in rows]
 
     def source(self, *other_files: Path) -> Source:
+        if len(splits := self.distinct("split")) > 1 and WHOLE in splits:
+            raise Refused(
+                f"{next(self._pictures(WHOLE)).content!s} lies outside the train, validation and "
+                f"test folders of {self.root}. Move it into one, or away."
+            )
+
         def files() -> Iterator[Path]:
             yield from other_files
             for (path,) in self.database.execute("SELECT path FROM images ORDER BY path"):

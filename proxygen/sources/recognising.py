@@ -13,7 +13,7 @@ from proxygen.sources.named import find_download, open_named
 from proxygen.sources.parquet import open_parquet
 from proxygen.sources.shards import open_shards
 from proxygen.sources.source import Source, walk
-from proxygen.sources.spreadsheet import open_csv
+from proxygen.sources.spreadsheet import holds_labels, open_csv
 from proxygen.sources.tars import open_tars
 from proxygen.store.folder import Folder
 
@@ -57,12 +57,10 @@ def _file(path: Path) -> Source:
 def _directory(root: Path) -> Source:
     found: dict[tuple[str, ...], list[Path]] = {endings: [] for endings in _CONTAINERS}
     spreadsheets, image = [], None
-    image_folders = set()
     for path in walk(root):
         name = path.name.lower()
         if path.suffix.lower() in SUFFIXES:
             image = path
-            image_folders.add(path.parent)
         elif name.endswith(_SPREADSHEETS):
             spreadsheets.append(path)
         elif name == "manifest.json" and Folder.find(path.parent):
@@ -80,9 +78,7 @@ def _directory(root: Path) -> Source:
             )
         if paths:
             return _CONTAINERS[endings](root, sorted(paths))
-    # Images in several folders have their classes from those, and any CSV is just a note.
-    if spreadsheets and len(image_folders) == 1:
-        if len(spreadsheets) > 1:
-            raise Refused(f"{root} holds several CSV files. Give the one with the labels.")
-        return open_csv(spreadsheets[0])
-    return open_folder(root)
+    labels = sorted(filter(holds_labels, spreadsheets))
+    if len(labels) > 1:
+        raise Refused(f"{root} has labels in both {labels[0]} and {labels[1]}. Give one of them.")
+    return open_csv(labels[0]) if labels else open_folder(root)

@@ -12,7 +12,7 @@ from proxygen.errors import Refused
 from proxygen.progress import log
 from proxygen.settings.parsing import text_encoding
 from proxygen.sources.decoding import SUFFIXES
-from proxygen.sources.folders import image_files
+from proxygen.sources.folders import image_files, split_finder
 from proxygen.sources.listing import Listing, plain
 from proxygen.sources.source import WHOLE, Source, split_named
 
@@ -35,16 +35,28 @@ class _Columns:
     split: int | None = None
 
 
+def holds_labels(path: Path) -> bool:
+    """Whether a CSV is one of labels, and not some other table that lies among the images."""
+    try:
+        _find_columns(path, text_encoding(path))
+    except Refused:
+        log.warning(f"{path} has no `file` and `label` columns, so it is passed over.")
+        return False
+    return True
+
+
 def open_csv(path: Path) -> Source:
     encoding = text_encoding(path)
     columns = _find_columns(path, encoding)
     finder, listing = _Finder(path.parent), Listing(path.parent)
+    split_of = split_finder(path.parent)
     for line, cells in _rows(path, encoding, columns.delimiter):
         if line <= columns.header_line:
             continue
         try:
             name, split, label = _read_row(cells, columns)
-            if not listing.add(finder.find(name), split, label):
+            file = finder.find(name)
+            if not listing.add(file, split or split_of(PurePath(file)), label):
                 raise ValueError(f"{name} is listed above with another label or split")
         except ValueError as fault:
             raise Refused(f"{path}, line {line}: {fault}. Correct or remove that row.") from None
@@ -77,7 +89,7 @@ def _rows(path: Path, encoding: str, delimiter: str) -> Iterator[tuple[int, list
 
 def _find_columns(path: Path, encoding: str) -> _Columns:
     for delimiter in ",;\t|":
-        above = 0
+        above, titled_split = 0, False
         for line, cells in islice(_rows(path, encoding, delimiter), _ROWS_BEFORE_HEADER):
             titles = [re.sub(r"[\W_]", "", cell.lower()) for cell in cells]
             file, label = _column(titles, _FILE_TITLES), _column(titles, _LABEL_TITLES)
@@ -89,10 +101,10 @@ def _find_columns(path: Path, encoding: str) -> _Columns:
                 )
             # Two columns need no titles when the first holds the files.
             if PurePath(cells[0]).suffix.lower() in SUFFIXES:
-                if len(cells) == 2:
+                if len(cells) == 2 and not titled_split:
                     return _Columns(delimiter, above, 2)
                 break
-            above = line
+            above, titled_split = line, "split" in titles
     raise Refused(f"Cannot tell the columns of {path} apart. Title two of them `file` and `label`.")
 
 
@@ -110,8 +122,8 @@ def _read_row(cells: list[str], columns: _Columns) -> tuple[str, str, str]:
     split = WHOLE if columns.split is None else split_named(cells[columns.split])
     if split is None:
         raise ValueError("its split is not train, validation or test")
-    # Spreadsheets write class 3 as 3.0 or 3,0.
-    return name, split, re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", label)
+    # Spreadsheets write class 3 as 3.0 or 3,0, and have several kinds of space.
+    return name, split, re.sub(r"^(\d+)[.,]0{1,2}$", r"\1", " ".join(label.split()))
 
 
 class _Finder:

@@ -105,13 +105,16 @@ class Loop:
         )
         job.model.train()
         with (
-            stopping.deferred(),
+            ExitStack() as signals,
             Progress(self.folder.stage, self.recipe.steps, "steps", done=first_step) as progress,
             closing(job.batches.stream(numbers, job.backend, self.ranks)) as batches,
         ):
             for batch in batches:
                 before = state.step
                 self.learn_from(batch)
+                if before == first_step:
+                    # Until now there was nothing to save, and compiling may have taken minutes.
+                    signals.enter_context(stopping.deferred())
                 progress.advance(state.step - before)
                 if self._after_batch(before, progress):
                     break

@@ -42,7 +42,11 @@ def with_classifier_defaults(
         )
     shape, count = data.dataset.shape, len(data.train)
     settings = settings.with_defaults(**method.recipe).with_defaults(
-        arch="small" if is_tiny(shape) else "resnet18" if count >= 10_000 else "resnet9",
+        arch="small"
+        if is_tiny(shape) or count < 1_000
+        else "resnet18"
+        if count >= 10_000
+        else "resnet9",
         batch_size=256 if count >= 10_000 else 128,
         crop=0 if is_tiny(shape) else min(shape[1:]) // 8,
         flip=not is_tiny(shape),
