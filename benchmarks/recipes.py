@@ -125,10 +125,8 @@ class Comparisons:
                 **changes,
             }
             best = proxygen.train(real=self.real, synthetic=synthetic, out=out, **settings).best
-            print(
-                f"| {name} | {best['clean_accuracy']:.1%} | {best['robust_accuracy']:.1%} | {minutes(out)} |",
-                flush=True,
-            )
+            cells = [f"{best[key]:.1%}" for key in ("clean_accuracy", "robust_accuracy")]
+            print(f"| {name} | {' | '.join(cells)} | {minutes(out)} |", flush=True)
 
 
 if __name__ == "__main__":
