@@ -11,7 +11,8 @@ from benchmarks.harness import print_header
 from proxygen.backend import Backend, choose_device
 from proxygen.quality import features
 from proxygen.sources.opening import open_images, open_real
-from proxygen.store.folder import Folder, busy_seconds
+from proxygen.store.folder import Folder
+from proxygen.store.parts import busy_seconds
 from proxygen.store.reader import Reader
 from proxygen.store.splits import Subset
 

@@ -70,20 +70,18 @@ def _callback(declared: type[Settings], perform: Callable[[Any], Any]) -> Callab
         if os.environ.get("RANK", "0") == "0":
             print(json.dumps(dataclasses.asdict(result)) if as_json else result)
 
-    # Required settings first; then a command's own, which come last in its class.
-    fields = dataclasses.fields(declared)
-    own = [field for kind in declared.__mro__ for field in fields if _declares(kind, field)]
-    ordered = sorted(dict.fromkeys(own), key=lambda field: field.default is not dataclasses.MISSING)
+    # Required settings first, then a command's own, then those that it inherits.
+    names = [name for kind in declared.__mro__ for name in inspect.get_annotations(kind)]
+    ordered = sorted(
+        dataclasses.fields(declared),
+        key=lambda field: (field.default is not dataclasses.MISSING, names.index(field.name)),
+    )
     json_flag = typer.Option(False, "--json", help="Print the result as one JSON object.")
     parameters = [*map(_parameter, ordered), _keyword("as_json", bool, json_flag)]
     vars(callback)["__signature__"] = inspect.Signature(parameters)
     callback.__annotations__ = {each.name: each.annotation for each in parameters}
     callback.__doc__ = declared.__doc__
     return callback
-
-
-def _declares(kind: type, field: dataclasses.Field[Any]) -> bool:
-    return field.name in inspect.get_annotations(kind)
 
 
 def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
@@ -94,8 +92,8 @@ def _parameter(field: dataclasses.Field[Any]) -> inspect.Parameter:
         return _keyword(
             field.name, str, typer.Argument(default, metavar=field.name.upper(), help=help)
         )
-    if field.default not in (dataclasses.MISSING, None, ()) or field.default == 0:
-        help += f" Default: {str(field.default).lower()}." if field.default is not False else ""
+    if field.default is not False and isinstance(field.default, str | int | float):
+        help += f" Default: {str(field.default).lower()}."
     name = flag(field.name)
     if kind is bool:
         names = name if field.default is False else f"{name}/--no-{name[2:]}"

@@ -4,7 +4,6 @@ python tests/soak.py --kills 200
 """
 
 import argparse
-import itertools
 import os
 import random
 import signal
@@ -54,8 +53,8 @@ def soak(root, kills, seed):
         seconds[step.name] = time.monotonic() - began
     expected = outputs(root / "undisturbed")
 
-    for attempt in itertools.count():
-        out = root / f"disturbed-{attempt}"
+    while killed.total() < kills:
+        out = Path(tempfile.mkdtemp(dir=root))
         for step in steps:
             # After this many kills a stage may finish, so that the later ones get their share.
             for remaining in range(min(5, -(-kills // len(steps))), -1, -1):
@@ -72,10 +71,8 @@ def soak(root, kills, seed):
                     break
         assert outputs(out) == expected
         assert proxygen.verify(dir=out).to_redo == 0
-        assert not [*out.rglob(".partial/*"), *(path for path in out.rglob(".*.partial"))]
-        if killed.total() >= kills:
-            return killed
-    return None
+        assert not [*out.rglob(".partial/*"), *out.rglob(".*.partial")]
+    return killed
 
 
 if __name__ == "__main__":

@@ -173,7 +173,7 @@ def test_a_pilot_projects_the_full_job_and_is_reused(tmp_path):
     settings = {"pipeline": "digits", "set": [*SMALL_DIGITS, "sample.count=600"], "out": tmp_path}
     projection = proxygen.run(**settings, pilot=True, pilot_count=200)
     assert not (tmp_path / "model").exists() and (tmp_path / "pilot.png").exists()
-    assert projection.stages["model"]["hours"] > 0 and "Keep rate" in str(projection)
+    assert projection.stages["model"].hours > 0 and "Keep rate" in str(projection)
     assert "Not finished: model" in (tmp_path / proxygen.report(dir=tmp_path).path).read_text()
     piloted = {
         path: path.stat().st_mtime_ns

@@ -17,7 +17,8 @@ from support import everything, flip_byte, random_pixels, read_all, read_tables
 import proxygen
 from proxygen.errors import Refused
 from proxygen.store.dataset import Dataset
-from proxygen.store.folder import Folder, Part
+from proxygen.store.folder import Folder
+from proxygen.store.parts import Part
 from proxygen.store.reader import Reader
 from proxygen.store.records import Images, Layout, Shape
 from proxygen.store.shuffle import shuffled

@@ -12,8 +12,9 @@ from proxygen.page import pools
 from proxygen.page.charts import LineChart, line_chart
 from proxygen.quality import readings
 from proxygen.store.checkpoints import Checkpoints
-from proxygen.store.folder import SUMMARY, Folder, busy_seconds
+from proxygen.store.folder import SUMMARY, Folder
 from proxygen.store.links import follow
+from proxygen.store.parts import busy_seconds
 from proxygen.training.metrics import METRICS
 
 
@@ -32,6 +33,7 @@ def render(root: Folder) -> str:
     results = dict(
         sorted(summaries("evaluate").items(), key=lambda item: item[1]["trained_on"] != "real only")
     )
+    trainings = of("train", "fit classifier", "fit generator")
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("proxygen.page", "."),
         autoescape=True,
@@ -57,13 +59,7 @@ def render(root: Folder) -> str:
             for name, each in of("label").items()
             if (pool := _pool(each)) and (rows := pools.neighbours(pool, each))
         },
-        charts=[
-            chart
-            for chart in _charts(
-                of("train", "fit classifier", "fit generator"), results, summaries("certify")
-            )
-            if chart
-        ],
+        charts=list(filter(None, _charts(trainings, results, summaries("certify")))),
         stages=[_row(name, each) for name, each in stages.items()],
     )
 

@@ -14,11 +14,13 @@ from proxygen.page.charts import grid
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.sizes import keep_rate, planned_bytes, planned_images
 from proxygen.pipeline.step import Step
+from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
 from proxygen.settings.training import Train
 from proxygen.sources.opening import open_real
 from proxygen.store.dataset import Dataset
-from proxygen.store.folder import Folder, busy_seconds
+from proxygen.store.folder import Folder
+from proxygen.store.parts import busy_seconds
 from proxygen.store.reader import Reader
 from proxygen.store.space import gigabytes
 from proxygen.store.splits import Subset
@@ -26,6 +28,14 @@ from proxygen.tables import table
 from proxygen.training.planning import ROBUST_EPOCHS, with_classifier_defaults
 
 _TRAINING_STEPS = 20
+# Their cost depends on models that do not exist yet.
+_MEASURING = ("evaluate", "certify", "assess")
+
+
+@dataclass(frozen=True)
+class Cost:
+    hours: float
+    disk_bytes: int
 
 
 @dataclass(frozen=True)
@@ -34,18 +44,13 @@ class Projection:
     grid: str | None  # a picture of some samples
     hours: float
     disk_bytes: int
-    stages: dict[str, dict[str, float]]  # the projected hours and disk_bytes of each
+    stages: dict[str, Cost]
     not_projected: list[str]
 
     def __str__(self) -> str:
-        rows = [*self.stages.items(), ("all", {"hours": self.hours, "disk_bytes": self.disk_bytes})]
         cells = [
-            [
-                name,
-                f"{row['hours']:,.3f}",
-                gigabytes(row["disk_bytes"]) if row["disk_bytes"] else "",
-            ]
-            for name, row in rows
+            [name, f"{cost.hours:,.3f}", gigabytes(cost.disk_bytes) if cost.disk_bytes else ""]
+            for name, cost in [*self.stages.items(), ("all", Cost(self.hours, self.disk_bytes))]
         ]
         lines = [table(["projected", "hours", "disk"], cells)]
         if self.not_projected:
@@ -61,56 +66,48 @@ class Projection:
 
 def pilot(steps: dict[str, Step], perform: Callable[[Step], Any], settings: Run) -> Projection:
     """Generators and labellers are fitted in full, since a slice of those would tell nothing."""
-    rates, seconds, skipped = dict[str, float](), dict[str, float](), list[str]()
+    done: dict[str, Step] = {}
+    seconds: dict[str, float] = {}
     for name, step in steps.items():
-        if step.command in ("evaluate", "certify", "assess") or set(step.needs) & {
-            *skipped,
-            *rates,
-        }:
-            skipped.append(name)
-        elif step.command == "train":
-            rates[name] = _training_seconds(step)
-        elif step.command == "sample":
-            # Two shards, so that the second is timed without the start-up of the first.
-            count = min(step["count"], settings.pilot_count)
-            size = min(step["shard_size"] or count, (count + 1) // 2)
-            perform(_as_full_job(step).changed(count=count, shard_size=size))
-        elif step.command != "import" or step.needs:
-            perform(step)
+        if step.command in _MEASURING or not set(step.needs) <= done.keys():
+            continue
+        if step.command == "train":
+            seconds[name] = _training_seconds(step) / process_count(step, settings.processes)
+            continue
+        if step.command != "import" or step.needs:  # `run` has done the others
+            perform(_slice(step, settings.pilot_count) if step.command == "sample" else step)
+        done[name] = step
 
-    images = planned_images(steps)
-    for name, step in steps.items():
-        if name not in skipped and name not in rates:
-            receipts = Folder.open(step["out"]).finished_parts()
-            sample = step if step.command == "sample" else step.upstream(steps, "sample")
+    images, sizes = planned_images(steps), planned_bytes(steps)
+    for name, step in done.items():
+        receipts = Folder.open(step["out"]).finished_parts()
+        pool = step if step.command == "sample" else step.upstream(steps, "sample")
+        if pool and isinstance(step.settings, Sharded):
+            # The pool's rows, since a filter's are only those that it kept.
+            shards = images[pool.name] / Folder.open(pool["out"]).finished_parts()[-1].rows
+            seconds[name] = receipts[-1].seconds * shards / process_count(step, settings.processes)
+        else:
             seconds[name] = busy_seconds(receipts)
-            if sample and step.command in ("sample", "label", "filter"):
-                # A filter's rows are those it kept, so count the pool's.
-                rows = Folder.open(sample["out"]).finished_parts()[-1].rows
-                rates[name] = receipts[-1].seconds / rows * images[sample.name]
-    seconds |= {
-        name: each / process_count(steps[name], settings.processes) for name, each in rates.items()
-    }
 
-    sizes = planned_bytes(steps)
-    filters = [
-        step for step in steps.values() if step.command == "filter" and step.name not in skipped
-    ]
-    pools = [
-        step for step in steps.values() if step.command == "sample" and step.name not in skipped
-    ]
+    last = {step.command: step for step in done.values()}
+    costs = {
+        name: Cost(seconds[name] / 3600, sizes.get(name, 0)) for name in steps if name in seconds
+    }
     return Projection(
-        keep_rate(filters[0]) if filters else None,
-        _write_grid(pools[0]["out"], settings.out / "pilot.png") if pools else None,
-        sum(seconds.values()) / 3600,
-        sum(sizes.values()),
-        {
-            name: {"hours": seconds[name] / 3600, "disk_bytes": sizes.get(name, 0)}
-            for name in steps
-            if name in seconds
-        },
-        skipped,
+        keep_rate=keep_rate(last["filter"]) if "filter" in last else None,
+        grid=_write_grid(last["sample"]["out"], settings.out) if "sample" in last else None,
+        hours=sum(seconds.values()) / 3600,
+        disk_bytes=sum(sizes.values()),
+        stages=costs,
+        not_projected=[name for name in steps if name not in costs],
     )
+
+
+def _slice(sample: Step, count: int) -> Step:
+    """At least two shards, so that the last is timed without the start-up of the first."""
+    count = min(sample["count"], count)
+    shard_size = min(sample["shard_size"] or count, (count + 1) // 2)
+    return _as_full_job(sample).changed(count=count, shard_size=shard_size)
 
 
 def _as_full_job(step: Step) -> Step:
@@ -138,7 +135,8 @@ def _training_seconds(step: Step) -> float:
     return float(receipt.facts["seconds_per_step"] * full.steps)
 
 
-def _write_grid(pool: Path, path: Path) -> str:
+def _write_grid(pool: Path, out: Path) -> str:
+    path = out / "pilot.png"
     sheet = grid(Subset.whole(Reader([Dataset.open(pool)])).first(128).pixels, 16)
     scale = max(1, 1100 // sheet.width)
     sheet.resize((sheet.width * scale, sheet.height * scale), Image.Resampling.NEAREST).save(path)

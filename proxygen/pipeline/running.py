@@ -16,6 +16,7 @@ from proxygen.settings.base import stage, suggest
 from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
 from proxygen.store.folder import Folder
+from proxygen.store.spans import planned_count
 from proxygen.tables import table
 
 if TYPE_CHECKING:
@@ -126,7 +127,7 @@ class Runner:
             each.upstream(self._steps, "sample") for each in self._steps.values() if each.kept
         ]
         if pool and pool.stage == "sample" and step in topped_up:
-            return step.changed(count=max(step["count"], int(pool.plan[-1].split(":")[1])))
+            return step.changed(count=max(step["count"], planned_count(pool.plan)))
         return step
 
     def top_up(self, step: Step) -> None:

@@ -14,19 +14,18 @@ from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend
 from proxygen.classifiers.frozen import for_inference
 from proxygen.classifiers.loading import load_classifier
+from proxygen.quality.critic import DISCRIMINATED
 from proxygen.quality.intervals import Estimate
 from proxygen.settings.common import Norm
 from proxygen.settings.training import FitClassifier
 from proxygen.sources.converting import convert
 from proxygen.sources.source import WHOLE, Piece, Sizing, Source, Split
 from proxygen.store import files
-from proxygen.store.classes import Classes
 from proxygen.store.dataset import Dataset
 from proxygen.store.records import Bytes, Images, Shape
 from proxygen.store.splits import RealData
 from proxygen.training.fitting import fit
 
-DISCRIMINATED, REAL = Classes.named(["synthetic", "real"]), 1
 # Training radii, as shares of the Wasserstein distance. At half of it, none can beat chance.
 _RADII = (0.015, 0.05, 0.15, 0.4)
 DISCRIMINATORS = [f"discriminator-{number}" for number in range(len(_RADII))]

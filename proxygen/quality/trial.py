@@ -26,6 +26,7 @@ from proxygen.store.shuffle import shuffled
 from proxygen.store.spans import plan_spans, span, span_size
 from proxygen.store.workers import Worker
 
+AWAITING_OTHERS = "This worker's shards are done. Run again when the others are, for the result."
 # Gradients keep a network's activations, in float32.
 _COST = 2
 

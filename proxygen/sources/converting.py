@@ -21,7 +21,8 @@ from proxygen.store.dataset import (
     shard_part,
     write_indexes,
 )
-from proxygen.store.folder import TIMM_INDEX, Folder, Part
+from proxygen.store.folder import TIMM_INDEX, Folder
+from proxygen.store.parts import Part
 from proxygen.store.records import Images, Integers
 from proxygen.store.spans import plan_spans, span
 

@@ -25,7 +25,8 @@ from proxygen.settings.inference import Assess
 from proxygen.settings.training import FitClassifier
 from proxygen.sources.opening import open_images, open_real
 from proxygen.store import files
-from proxygen.store.folder import SUMMARY, Folder, Part
+from proxygen.store.folder import SUMMARY, Folder
+from proxygen.store.parts import Part
 from proxygen.store.reader import Reader
 from proxygen.store.records import Bytes, Images
 from proxygen.store.splits import RealData, Subset

@@ -10,7 +10,7 @@ from proxygen.attacks.examining import Exam
 from proxygen.errors import Refused
 from proxygen.noise import derive_seed
 from proxygen.quality.intervals import wilson, with_interval
-from proxygen.quality.trial import Trial
+from proxygen.quality.trial import AWAITING_OTHERS, Trial
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Certify
 from proxygen.tables import table
@@ -30,7 +30,7 @@ class Certified:
 
     def __str__(self) -> str:
         if not self.complete:
-            return "This worker's shards are done. Run again when the others are, for the result."
+            return AWAITING_OTHERS
         rows = [
             [f"{row['radius']:g}", with_interval(row["accuracy"], row["interval"])]
             for row in self.curve

@@ -12,7 +12,7 @@ from proxygen.attacks.threat import Threat
 from proxygen.errors import Refused
 from proxygen.progress import log
 from proxygen.quality.intervals import wilson, with_interval
-from proxygen.quality.trial import Trial
+from proxygen.quality.trial import AWAITING_OTHERS, Trial
 from proxygen.settings.base import stage
 from proxygen.settings.common import check_eps
 from proxygen.settings.inference import Evaluate
@@ -43,7 +43,7 @@ class Evaluated:
 
     def __str__(self) -> str:
         if not self.complete:
-            return "This worker's shards are done. Run again when the others are, for the result."
+            return AWAITING_OTHERS
         parts = []
         if len(self.by_class) <= _MAX_CLASSES_SHOWN:
             rows = [

@@ -15,9 +15,10 @@ from proxygen.sources.opening import open_images
 from proxygen.store import files
 from proxygen.store.background import Publisher, prefetched
 from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_indexes
-from proxygen.store.folder import Folder, Part
+from proxygen.store.folder import Folder
 from proxygen.store.labels import Labels
 from proxygen.store.links import is_present
+from proxygen.store.parts import Part
 from proxygen.store.records import Images, Layout
 from proxygen.store.space import require_space
 from proxygen.store.superseded import keep_if_superseded

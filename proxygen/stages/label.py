@@ -13,7 +13,7 @@ from proxygen.classifiers.loading import classifier_digest, load_classifier
 from proxygen.classifiers.panel import Panel, fit_to
 from proxygen.errors import Refused
 from proxygen.progress import Progress, log
-from proxygen.quality.arc import DISCRIMINATED, REAL
+from proxygen.quality.critic import Critic
 from proxygen.quality.neighbours import CopyDetector
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Label
@@ -34,14 +34,12 @@ class Labelled:
     out: str
     count: int
     complete: bool
-    accuracies: (
-        list[float] | None
-    )  # each classifier's, on held-out real images, unless all was done
+    # Each classifier's, on held-out real images. Not measured if there was nothing left to do.
+    accuracies: list[float] | None
 
     def __str__(self) -> str:
-        return f"{self.out}: scores for {self.count:,} images" + (
-            "" if self.complete else " so far"
-        )
+        so_far = "" if self.complete else " so far"
+        return f"{self.out}: scores for {self.count:,} images{so_far}"
 
 
 @stage(Label)
@@ -66,10 +64,7 @@ def label(settings: Label) -> Labelled:
     done = found and found.plan == plan and found.is_complete()
     accuracies = _check_accuracy(panel, models, real, classes) if real and not done else None
     detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
-    critic = load_classifier(settings.discriminator) if settings.discriminator else None
-    if critic and critic.inspect(dataset.shape, dataset.name) != DISCRIMINATED:
-        raise Refused(f"{critic.name} is no discriminator. Give one from the folder of `assess`.")
-    critics = critic and Panel([critic], backend, settings.batch_size, dataset)
+    critic = Critic(settings.discriminator, dataset, backend) if settings.discriminator else None
 
     folder = Folder.claim(
         settings.out,
@@ -79,7 +74,7 @@ def label(settings: Label) -> Labelled:
             "classifiers": digests,
             "classes": classes.to_json(),
             "copies": real.digest if real and detector else None,
-            "discriminator": classifier_digest(critic) if critic else None,
+            "discriminator": critic.digest if critic else None,
         },
         plan=plan,
         facts={
@@ -93,14 +88,13 @@ def label(settings: Label) -> Labelled:
     with Progress("label", total, "images") as progress, Publisher(folder) as publisher:
         shards = prefetched(partial(_read, dataset, classes), todo)
         for index, (numbers, (pixels, given)) in zip(todo, shards, strict=True):
-            scores = Scores(numbers, given, *panel.score(pixels, progress))
-            if detector:
-                scores = scores._replace(novelty=detector.novelty(pixels))
-            if critics:
-                verdicts, confidences = (each[:, 0] for each in critics.score(pixels))
-                scores = scores._replace(
-                    realism=np.where(verdicts == REAL, confidences, 1 - confidences)
-                )
+            scores = Scores(
+                numbers,
+                given,
+                *panel.score(pixels, progress),
+                novelty=detector.novelty(pixels) if detector else None,
+                realism=critic.realism(pixels) if critic else None,
+            )
             publisher.submit(index, table_part(index, scores.to_table()))
 
     finished = folder.finished_parts()

@@ -6,7 +6,8 @@ from datetime import timedelta
 from proxygen.settings.base import stage
 from proxygen.settings.data import Status
 from proxygen.store.checkpoints import Checkpoints
-from proxygen.store.folder import Folder, Receipt, busy_seconds
+from proxygen.store.folder import Folder
+from proxygen.store.parts import Receipt, busy_seconds
 from proxygen.tables import table
 
 _RECENT_SHARDS = 100

@@ -9,7 +9,8 @@ from proxygen.progress import Progress, log
 from proxygen.settings.base import stage
 from proxygen.settings.data import Verify
 from proxygen.store.checkpoints import Checkpoints
-from proxygen.store.folder import Folder, part_name
+from proxygen.store.folder import Folder
+from proxygen.store.parts import part_name
 
 _FAULTS_SHOWN = 20
 

@@ -5,7 +5,8 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
-from proxygen.store.folder import Folder, Part
+from proxygen.store.folder import Folder
+from proxygen.store.parts import Part
 
 Key = TypeVar("Key")
 Loaded = TypeVar("Loaded")

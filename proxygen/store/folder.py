@@ -5,48 +5,20 @@ import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
 from proxygen.errors import Refused
 from proxygen.store import files
+from proxygen.store.parts import Part, Receipt, part_name
 
 FORMAT = 1
 MANIFEST = "manifest.json"
 TIMM_INDEX, CARD = "_info.json", "README.md"  # of a dataset
 SUMMARY = "summary.json"  # of a stage that measures
 _LIBRARIES = ("proxygen", "torch", "diffusers", "timm", "numpy", "pyarrow", "pillow")
-
-
-def part_name(index: int) -> str:
-    return f"{index:06d}"
-
-
-@dataclass(frozen=True)
-class Part:
-    """One unit of work, usually a shard, ready to be published."""
-
-    contents: Mapping[str, files.Content]
-    rows: int
-    facts: dict[str, Any] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class Receipt:
-    index: int
-    made_from: str  # a digest of the folder's fingerprint and of this part's entry in its plan
-    rows: int
-    files: dict[str, dict[str, Any]]  # name: bytes and sha256
-    facts: dict[str, Any]
-    seconds: float
-    finished_at: float
-
-    @property
-    def digest(self) -> str:
-        """Stands for the part's contents."""
-        return files.digest(self.files)
 
 
 @dataclass(frozen=True)
@@ -273,16 +245,6 @@ class Folder:
     def is_complete(self) -> bool:
         children = [self.find(self.file(child)) for child in self.children]
         return not self.missing() and all(child and child.is_complete() for child in children)
-
-
-def busy_seconds(receipts: Sequence[Receipt]) -> float:
-    """The time in which some worker was at these parts: overlaps count once, and pauses not."""
-    total, reached = 0.0, 0.0
-    for start, end in sorted(
-        (each.finished_at - each.seconds, each.finished_at) for each in receipts
-    ):
-        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
-    return total
 
 
 def _visible_entries(path: Path) -> list[str]:

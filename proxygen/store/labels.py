@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import read_table, rows_table
-from proxygen.store.folder import Folder, Receipt
+from proxygen.store.folder import Folder
 from proxygen.store.links import follow
+from proxygen.store.parts import Receipt
 from proxygen.store.records import Integers
 
 _OPTIONAL = ("novelty", "realism")

@@ -19,11 +19,15 @@ def plan_spans(count: int, shard_size: int, earlier: Folder | None = None) -> li
             if path.stem.isdecimal()
         ]
         keep = earlier.plan[: max(begun, default=-1) + 1]
-    start = _bounds(keep[-1])[1] if keep else 0
+    start = planned_count(keep)
     if start >= count:
         return keep
     cuts = range((start // shard_size + 1) * shard_size, count, shard_size)
     return [*keep, *(f"{first}:{stop}" for first, stop in pairwise([start, *cuts, count]))]
+
+
+def planned_count(plan: list[str]) -> int:
+    return _bounds(plan[-1])[1] if plan else 0
 
 
 def span(folder: Folder, index: int) -> Integers:

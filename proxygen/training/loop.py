@@ -19,7 +19,8 @@ from proxygen.progress import Progress, log
 from proxygen.ranks import Ranks, joined
 from proxygen.store import files
 from proxygen.store.checkpoints import Checkpoints
-from proxygen.store.folder import Folder, Part
+from proxygen.store.folder import Folder
+from proxygen.store.parts import Part
 from proxygen.training.batches import Batches
 from proxygen.training.metrics import METRICS, to_lines, write_metrics
 from proxygen.training.recipe import Average, Recipe
