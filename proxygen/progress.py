@@ -3,6 +3,7 @@
 import logging
 import os
 import sys
+import threading
 import time
 from typing import Self
 
@@ -62,6 +63,8 @@ class _AboveBars(logging.Handler):
 
 def log_to_stderr() -> None:
     """Under torchrun only the first rank reports progress, and all report trouble."""
+    # tqdm would make a lock between processes, which leaks when one is killed.
+    tqdm.set_lock(threading.RLock())
     log.addHandler(_AboveBars())
     log.setLevel(logging.INFO if os.environ.get("RANK", "0") == "0" else logging.WARNING)
     log.propagate = False

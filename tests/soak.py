@@ -71,7 +71,8 @@ def soak(root, kills, seed):
                     break
         assert outputs(out) == expected
         assert proxygen.verify(dir=out).to_redo == 0
-        assert not [*out.rglob(".partial/*"), *out.rglob(".*.partial")]
+        leftovers = [*out.rglob(".partial/*"), *out.rglob(".?*.partial")]
+        assert not leftovers, leftovers
     return killed
 
 

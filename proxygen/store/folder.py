@@ -203,18 +203,22 @@ class Folder:
                 with files.writing(staged[name]):
                     staged[name].write_bytes(content)
             except FileNotFoundError:
-                if self.finished(index):
-                    return  # the worker that won has cleared it away
+                with self.lock():
+                    if self.finished(index):
+                        return  # the worker that won has cleared it away
                 raise
             entries[name] = {"bytes": len(content), "sha256": files.sha256(content)}
         receipt = Receipt(
             index, self._made_from(index), part.rows, entries, part.facts, seconds, time.time()
         )
         with self.lock():
-            if not self.finished(index):
-                self._put_in_place(receipt, staged)
+            wins = not self.finished(index)
+            # Before the receipt, after which nobody comes back to this part.
             for leftover in staging.glob(f"{part_name(index)}.*"):
-                leftover.unlink(missing_ok=True)
+                if not (wins and leftover in staged.values()):
+                    leftover.unlink(missing_ok=True)
+            if wins:
+                self._put_in_place(receipt, staged)
 
     def _put_in_place(self, receipt: Receipt, staged: dict[str, Path]) -> None:
         receipt_path = self.receipt_path(receipt.index)
