@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 
 from proxygen.commands import COMMANDS
@@ -112,7 +113,7 @@ def run_case(case, root, repeats):
             case.title if name == next(iter(timings)) else "",
             name,
             f"{rate:,.{0 if rate > 100 else 1}f} {case.unit}/s",
-            f"{(max(timing.repeats) - min(timing.repeats)) / timing.median:.0%}",
+            f"{np.ptp(timing.repeats) / timing.median:.0%}" if repeats > 1 else "",
             *(
                 f"{timings[peer].median / timing.median:.2f}" if peer in timings else ""
                 for peer in ("stock", "tuned")

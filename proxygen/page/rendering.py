@@ -118,7 +118,8 @@ def _charts(
             (points | {row["eps"]: row["robust_accuracy"] for row in result["curve"]}).items()
         )
 
-    by_eps = {f"{name} ({each['trained_on']})": against_eps(each) for name, each in results.items()}
+    # Reversed into the order of the training curves, so that each model keeps its colour.
+    by_eps = {name: against_eps(each) for name, each in reversed(results.items())}
     by_radius = {
         name: [(row["radius"], row["accuracy"]) for row in each["curve"]]
         for name, each in certificates.items()
