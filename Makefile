@@ -7,7 +7,8 @@ demo: .venv/installed
 	$(BIN)/proxygen run digits --out runs/digits
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses 2
+	$(BIN)/pytest --quiet --gpu tests/test_gpu.py
+	$(BIN)/pytest --numprocesses 2 --ignore tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

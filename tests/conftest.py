@@ -1,8 +1,20 @@
+import os
+
 import pytest
 import torch
 from support import save_generator
 
 import proxygen
+
+
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="show the GPU, for tests/test_gpu.py")
+
+
+def pytest_configure(config):
+    # The other tests ask for equal bits, which only a CPU gives.
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
 
 
 @pytest.fixture(scope="session", autouse=True)

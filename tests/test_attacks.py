@@ -186,3 +186,26 @@ def test_certified_radii_approach_a_linear_models_from_below(linear, tmp_path):
     assert result.abstained == table["prediction"].count(-1) < 6
     right = np.equal(table["prediction"], table["label"])
     assert result.curve[1]["accuracy"] == np.mean(right & (np.array(table["radius"]) >= 0.125))
+
+
+def test_a_thousand_classes(tmp_path):
+    pixels = np.random.default_rng(0).integers(0, 256, (1000, 4, 4), np.uint8)
+    for split in ("train", "test"):
+        np.savez(tmp_path / f"{split}.npz", image=pixels, label=np.arange(1000))
+    (tmp_path / "nearest.py").write_text(f"""
+import numpy, torch
+
+class Nearest(torch.nn.Module):
+    centres = torch.tensor(numpy.load("{tmp_path}/test.npz")["image"]).flatten(1) / 255
+
+    def forward(self, x):
+        return 2 * x.flatten(1) @ self.centres.T - self.centres.square().sum(1)
+""")
+    result = proxygen.evaluate(
+        model=f"{tmp_path}/nearest.py:Nearest", data=tmp_path, eps=0.3, count=4
+    )
+    assert (result.suite, result.clean_accuracy, result.robust_accuracy) == (
+        "autoattack (standard)",
+        1,
+        0,
+    )

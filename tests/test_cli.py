@@ -4,6 +4,7 @@ import pty
 import subprocess
 import sys
 import termios
+from pathlib import Path
 
 import pytest
 from support import SMALL_DIGITS, Command
@@ -122,6 +123,23 @@ def test_shipped_pipelines_compare_like_with_like(name):
     model, baseline = vars(stages["model"]), vars(stages["baseline"])
     assert {key for key in model if model[key] != baseline[key]} == {"synthetic", "out"}
     assert (baseline["steps"], baseline["seed"], baseline["synthetic"]) == (7, 3, ())
+
+
+@pytest.mark.parametrize("name", sorted(shipped().keys() - {"digits"}))
+def test_shipped_pipelines_run_scaled_down(name, generator, samples, tmp_path):
+    overrides = ["data=digits", "fit_classifier.arch=small", "fit_classifier.steps=30"]
+    overrides += ["train.arch=small", "train.steps=2", "evaluate.attack=fgsm", "evaluate.count=20"]
+    overrides += ["proxy.min_confidence=0"]
+    if name == "semi-supervised":
+        overrides += [f"unlabelled={samples}"]
+    else:
+        overrides += [f"generator.init={generator}", "generator.steps=2", "samples.count=100"]
+    result = proxygen.run(pipeline=name, set=overrides, out=tmp_path)
+    assert [row["trained_on"] for row in result.comparison] == ["real only", "real + proxy"]
+    assert (
+        result.stages["proxy"].count
+        and "changes robust accuracy" in Path(result.report).read_text()
+    )
 
 
 def test_cifar10_is_the_papers_job():

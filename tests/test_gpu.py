@@ -10,7 +10,7 @@ from proxygen.noise import ImageNoise
 from proxygen.settings.training import METHODS
 from proxygen.training.loop import Loop
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --gpu")
 
 
 def test_noise_is_the_same_on_both():

@@ -66,4 +66,5 @@ class Average:
 
 
 def _real_valued(model: nn.Module) -> list[Tensor]:
-    return [each for each in model.state_dict().values() if each.is_floating_point()]
+    # The parameters themselves, which stay the same objects if their memory is laid out anew.
+    return [each for each in model.state_dict(keep_vars=True).values() if each.is_floating_point()]
