@@ -38,9 +38,10 @@ def read_shards(folder, **options):
 
 def sample(model, noise, timesteps, batch, device, tuned, out):
     """The diffusers pipeline with DPM-Solver++, on proxygen's noise and steps for comparison."""
-    from diffusers import DDPMPipeline, DPMSolverMultistepScheduler
+    from diffusers import DDPMPipeline, DPMSolverMultistepScheduler, utils
 
-    pipeline = DDPMPipeline.from_pretrained(model).to(device)
+    utils.logging.disable_progress_bar()
+    pipeline = DDPMPipeline.from_pretrained(model, low_cpu_mem_usage=False).to(device)
     pipeline.set_progress_bar_config(disable=True)
     if tuned and device == "cuda":
         pipeline.unet.half()
@@ -126,7 +127,7 @@ def fit_generator(model, arrays, batch, steps, device, tuned, out):
     """diffusers' own training example, in short."""
     from diffusers import DDPMScheduler, EMAModel, UNet2DModel
 
-    unet = UNet2DModel.from_pretrained(model / "unet", dropout=0.1).train()
+    unet = UNet2DModel.from_pretrained(model / "unet", dropout=0.1, low_cpu_mem_usage=False).train()
     network, scheduler = tune(unet, device, tuned), DDPMScheduler()
     optimizer = torch.optim.AdamW(unet.parameters(), 1e-6, fused=tuned or None)
     average = EMAModel(unet.parameters(), foreach=tuned)
