@@ -49,6 +49,10 @@ class Backend:
         on_gpu = device.type == "cuda"
         if on_gpu:
             torch.backends.cudnn.benchmark = True
+        else:
+            # glibc returns any block larger than the largest yet freed to the kernel, and a small
+            # network then spends a quarter of its time on page faults. It counts up to 32 MiB.
+            np.empty(31 * 2**20, np.uint8)
         lacks_half = not on_gpu or (
             half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
         )

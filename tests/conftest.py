@@ -27,6 +27,11 @@ def private_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """Holds the folders below, which tests read and must copy before they change them."""
