@@ -1,0 +1,144 @@
+"""Folders written by a released commit open, score the same, resume and extend.
+
+The commit is unpacked from the repository's history, and writes them in a process of its own.
+"""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from safetensors.torch import load_file
+from support import SMALL_DIGITS, everything, read_all, read_tables
+
+import proxygen
+
+RELEASE = "a291fbd"  # format 1
+SAMPLE = {"model": "run/generator", "shard_size": 20}
+EVALUATE = {"model": "run/model", "data": "run/real", "count": 60, "shard_size": 20}
+_SHORT = {"steps": 12, "batch_size": 16, "checkpoint_every": 6}
+_ROBUST = _SHORT | {"real": "run/real", "synthetic": "run/proxy", "attack_steps": 2}
+TRAININGS = {
+    "sgd": ("train", _ROBUST | {"arch": "wrn-10-1", "eps_warmup": 0.9, "validation_count": 8}),
+    "free": ("train", _ROBUST | {"method": "free", "option": {"replays": 2}}),
+    "labeller": ("fit_classifier", _SHORT | {"data": "run/real"}),
+    "generator": ("fit_generator", _SHORT | {"data": "run/real", "width": 8}),
+}
+
+WRITE = f"""
+import contextlib, proxygen, torch
+from unittest import mock
+from proxygen.training.loop import Loop
+
+torch.set_num_threads(1)
+proxygen.run(pipeline="digits", set={SMALL_DIGITS}, out="run")
+images = torch.rand(8, 1, 8, 8)
+torch.save([images, proxygen.load_classifier("run/labeller-a")(images)], "logits.pt")
+proxygen.certify(**{EVALUATE}, sigma=0.25, draws=50, out="certified")
+proxygen.assess(proxy="run/proxy", real="run/real", count=20, steps=2, features="run/labeller-a",
+                out="assessed")
+
+proxygen.sample(**{SAMPLE}, count=80, out="whole/pool")
+proxygen.sample(**{SAMPLE}, count=40, worker="0/2", out="half/pool")
+for name, worker in [("whole", "0/1"), ("half", "0/2")]:
+    proxygen.evaluate(**{EVALUATE}, attack="pgd", restarts=2, worker=worker, out=name + "/test")
+
+learn = Loop.learn_from
+for name, (command, settings) in {TRAININGS}.items():
+    getattr(proxygen, command)(**settings, out="whole/" + name)
+    crash = lambda loop, batch: learn(loop, batch) if loop.state.step < 6 else 1 / 0
+    with mock.patch.object(Loop, "learn_from", crash), contextlib.suppress(ZeroDivisionError):
+        getattr(proxygen, command)(**settings, out="half/" + name)
+"""
+
+
+@pytest.fixture(scope="module")
+def written(tmp_path_factory):
+    code, root = (tmp_path_factory.mktemp(name) for name in ("released-code", "released"))
+    repository = Path(__file__).parents[1]
+    if not (repository / ".git").exists():
+        pytest.skip("needs the repository's history")
+    archive = subprocess.check_output(["git", "archive", RELEASE], cwd=repository)
+    subprocess.run(["tar", "-x", "-C", code], input=archive, check=True)
+    environment = os.environ | {"PYTHONPATH": str(code)}
+    program = f"import proxygen; assert proxygen.__file__.startswith({str(code)!r})\n{WRITE}"
+    subprocess.run([sys.executable, "-c", program], cwd=root, env=environment, check=True)
+    return root
+
+
+@pytest.fixture
+def released(written, tmp_path, monkeypatch):
+    """A copy of those folders, as the working directory."""
+    monkeypatch.chdir(shutil.copytree(written, tmp_path / "copy"))
+    return Path()
+
+
+def test_a_finished_run_opens_whole_and_is_left_alone(released):
+    def work():
+        files = everything(released)
+        return {path: files[path] for path in files if path.suffix != ".html"}
+
+    before = work()
+    assert proxygen.verify(dir="run").to_redo == 0 and proxygen.status(dir="run").complete
+    proxygen.run(pipeline="digits", set=SMALL_DIGITS, out="run")
+    proxygen.certify(**EVALUATE, sigma=0.25, draws=50, out="certified")
+    proxygen.assess(
+        proxy="run/proxy",
+        real="run/real",
+        count=20,
+        steps=2,
+        features="run/labeller-a",
+        out="assessed",
+    )
+    assert work() == before
+
+
+def test_models_score_the_same(released):
+    images, logits = torch.load("logits.pt")
+    torch.testing.assert_close(proxygen.load_classifier("run/labeller-a")(images), logits)
+    proxygen.evaluate(**EVALUATE, attack="pgd", restarts=2, out="again")
+    assert read_tables(Path("again")) == read_tables(Path("whole/test"))
+
+
+def test_an_evaluation_resumes(released):
+    result = proxygen.evaluate(**EVALUATE, attack="pgd", restarts=2, out="half/test")
+    assert read_tables(Path("half/test")) == read_tables(Path("whole/test"))
+    recorded = json.loads(Path("whole/test/summary.json").read_text())
+    assert result.robust_accuracy == recorded["robust_accuracy"]
+
+
+def test_a_pool_resumes_and_extends(released):
+    first = Path("half/pool/000000.tar").read_bytes()
+    assert proxygen.sample(**SAMPLE, count=80, precision="float32", out="half/pool").count == 80
+    assert Path("half/pool/000000.tar").read_bytes() == first
+    assert np.abs(read_all("half/pool")[0].astype(int) - read_all("whole/pool")[0]).max() <= 1
+
+
+def test_a_run_extends_without_redoing_a_shard(released):
+    def shards():
+        files = everything(Path("run"))
+        return {path: files[path] for path in files if path.suffix in (".tar", ".parquet")}
+
+    before, kept = shards(), len(proxygen.open_dataset("run/proxy"))
+    proxygen.run(pipeline="digits", set=[*SMALL_DIGITS, "sample.count=300"], out="run")
+    assert before.items() < shards().items() and len(proxygen.open_dataset("run/proxy")) > kept
+
+
+@pytest.mark.parametrize("name", TRAININGS)
+def test_a_training_resumes_to_the_same_weights(name, released):
+    command, settings = TRAININGS[name]
+    begun = load_file(f"half/{name}/checkpoints/000000006.safetensors")
+    result = getattr(proxygen, command)(**settings, precision="float32", out=f"half/{name}")
+    assert result.first_step == 6
+    file = "unet/diffusion_pytorch_model.safetensors" if name == "generator" else "last.safetensors"
+    resumed, straight = (load_file(f"{part}/{name}/{file}") for part in ("half", "whole"))
+    error, change = (
+        sum(float((straight[key] - other[prefix + key]).float().square().sum()) for key in straight)
+        for other, prefix in [(resumed, ""), (begun, "average/")]
+    )
+    assert error < 1e-4 * change
