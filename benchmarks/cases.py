@@ -12,12 +12,12 @@ import torch
 import proxygen
 from benchmarks import baselines, inputs
 from benchmarks.harness import Case, both_interfaces, command_line
-from proxygen.classifiers.own import new_classifier
-from proxygen.diffusion.generator import Generator
-from proxygen.diffusion.schedule import choose_levels
+from proxygen.classifiers.trained import new_classifier
+from proxygen.generators.ddpm import Generator
+from proxygen.generators.samplers import choose_levels
 from proxygen.noise import ImageNoise
 from proxygen.ranks import Ranks
-from proxygen.sources.opening import open_images
+from proxygen.sources.loader import open_images
 from proxygen.store.classes import Classes
 from proxygen.store.reader import Reader
 from proxygen.store.records import Shape

@@ -8,12 +8,12 @@ from pathlib import Path
 
 import proxygen
 from benchmarks.harness import print_header
+from proxygen.assessment import features
 from proxygen.backend import Backend, choose_device
-from proxygen.quality import features
-from proxygen.sources.opening import open_images, open_real
+from proxygen.sources.loader import open_images, open_real
 from proxygen.store.folder import Folder
-from proxygen.store.parts import busy_seconds
 from proxygen.store.reader import Reader
+from proxygen.store.receipts import busy_seconds
 from proxygen.store.splits import Subset
 
 PUBLISHED = "google/ddpm-cifar10-32"

@@ -22,8 +22,8 @@ from benchmarks.harness import command_line, print_header
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import Dataset, dataset_facts, shard_part
 from proxygen.store.folder import Folder
+from proxygen.store.parts import plan_spans, span
 from proxygen.store.records import Images, Shape
-from proxygen.store.spans import plan_spans, span
 
 
 def timed(command, **settings):

@@ -8,13 +8,14 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from proxygen.classifiers.loading import load_classifier as load_classifier
-    from proxygen.cluster.submitting import submit as submit
+    from proxygen.cluster.submit import submit as submit
     from proxygen.errors import Refused as Refused
     from proxygen.methods.batch import Batch as Batch
     from proxygen.methods.method import Learner as Learner
     from proxygen.methods.method import Method as Method
-    from proxygen.pipeline.running import run as run
+    from proxygen.pipeline.run import run as run
     from proxygen.settings.base import setting as setting
+    from proxygen.sources.torch_dataset import open_dataset as open_dataset
     from proxygen.stages.assess import assess as assess
     from proxygen.stages.certify import certify as certify
     from proxygen.stages.evaluate import evaluate as evaluate
@@ -29,7 +30,6 @@ if TYPE_CHECKING:
     from proxygen.stages.status import status as status
     from proxygen.stages.train import train as train
     from proxygen.stages.verify import verify as verify
-    from proxygen.training.torch_dataset import open_dataset as open_dataset
 
 _STAGES = (
     *("import_data", "fit_generator", "fit_classifier", "sample", "label", "filter", "train"),
@@ -37,10 +37,10 @@ _STAGES = (
 )
 # Each is imported on first use, so that `import proxygen` does not load torch.
 _MODULE_OF = {name: f"stages.{name}" for name in _STAGES} | {
-    "run": "pipeline.running",
-    "submit": "cluster.submitting",
+    "run": "pipeline.run",
+    "submit": "cluster.submit",
     "load_classifier": "classifiers.loading",
-    "open_dataset": "training.torch_dataset",
+    "open_dataset": "sources.torch_dataset",
     "Refused": "errors",
     "Method": "methods.method",
     "Learner": "methods.method",

@@ -14,10 +14,10 @@ from typing import Any, Literal, NoReturn, get_args, get_origin
 import typer
 
 from proxygen import stopping
-from proxygen.cluster.submitting import submit
+from proxygen.cluster.submit import submit
 from proxygen.commands import COMMANDS
 from proxygen.errors import REFUSED, STOPPED, Refused, Stopped
-from proxygen.pipeline.running import run
+from proxygen.pipeline.run import run
 from proxygen.progress import log, log_to_stderr
 from proxygen.settings.base import Settings, flag, value_type
 from proxygen.settings.pipelines import Run, Submit
@@ -118,7 +118,7 @@ def _exit_on(error: Exception, as_json: bool) -> NoReturn:
     if isinstance(error, Refused):
         message = str(error)
     elif isinstance(error, OSError):
-        remedy = _REMEDIES.get(error.errno or 0, "Mend that")
+        remedy = _REMEDIES.get(error.errno or 0, "Fix that")
         message = f"{error}. {remedy}, then run the same command again; finished work is kept."
     elif type(error).__name__ == "OutOfMemoryError":
         message = (

@@ -10,12 +10,12 @@ from scipy import linalg
 from support import random_pixels, read_all, read_tables, save_class_folders
 
 import proxygen
-from proxygen.attacks.margins import margins
+from proxygen.assessment import features
+from proxygen.assessment.arc import area
+from proxygen.assessment.margins import margins
+from proxygen.assessment.wasserstein import matched_distances
 from proxygen.backend import Backend
 from proxygen.errors import Refused
-from proxygen.quality import features
-from proxygen.quality.arc import area
-from proxygen.quality.transport import matched_distances
 from proxygen.store.records import Images
 
 CPU = Backend(torch.device("cpu"))

@@ -6,11 +6,11 @@ from scipy import stats
 from support import read_all, read_tables
 
 import proxygen
-from proxygen.attacks.gradient import ascend, wrong_class_odds
+from proxygen.attacks.pgd import ascend, wrong_class_odds
 from proxygen.attacks.threat import Threat
 from proxygen.errors import Refused
+from proxygen.evaluation.intervals import wilson
 from proxygen.noise import ImageNoise
-from proxygen.quality.intervals import wilson
 
 LINEAR = """
 import torch

@@ -11,8 +11,8 @@ from support import everything, random_pixels, read_all, read_tables, save_class
 
 import proxygen
 from proxygen.errors import Refused
-from proxygen.quality.selection import KEPT, REASONS, Rule
-from proxygen.store.labels import Scores
+from proxygen.labelling.rule import KEPT, REASONS, FilterRule
+from proxygen.labelling.scores import Scores
 
 
 def reasons(rule, predictions, confidences, given=None):
@@ -26,11 +26,21 @@ def test_the_rule():
     predictions = [[1, 1], [1, 1], [1, 1], [1, 2]]
     confidences = [[0.95, 0.9], [0.9, 0.5], [0.89, 0.89], [0.99, 0.99]]
     low, differ = "low_confidence", "disagreement"
-    assert reasons(Rule(0.9, "any", True), predictions, confidences) == [None, None, low, differ]
-    assert reasons(Rule(0.9, "all", True), predictions, confidences) == [None, low, low, differ]
-    assert reasons(Rule(0, "any", False), predictions, confidences) == [None] * 4
+    assert reasons(FilterRule(0.9, "any", True), predictions, confidences) == [
+        None,
+        None,
+        low,
+        differ,
+    ]
+    assert reasons(FilterRule(0.9, "all", True), predictions, confidences) == [
+        None,
+        low,
+        low,
+        differ,
+    ]
+    assert reasons(FilterRule(0, "any", False), predictions, confidences) == [None] * 4
     given_classes = np.array([0, 1, 1, 1])
-    assert reasons(Rule(0.9, "any", True), predictions, confidences, given_classes)[:2] == [
+    assert reasons(FilterRule(0.9, "any", True), predictions, confidences, given_classes)[:2] == [
         differ,
         None,
     ]
@@ -49,7 +59,7 @@ def test_a_quota_keeps_the_best_of_each_class_across_shards(rows, quota):
         Scores(part, None, labels[part, None], confidences[part, None])
         for part in np.array_split(np.arange(len(rows)), 3)
     ]
-    rule = Rule(0.5, "any", True).with_quota(quota, 3, lambda: shards)
+    rule = FilterRule(0.5, "any", True).with_quota(quota, 3, lambda: shards)
     kept = np.flatnonzero(np.concatenate([rule.judge(shard).reasons for shard in shards]) == KEPT)
     ranked = [i for i in np.argsort(-confidences, kind="stable") if confidences[i] > 0.5]
     assert set(kept) == {

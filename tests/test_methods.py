@@ -11,11 +11,11 @@ from torch.nn import functional as F
 import proxygen
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend
-from proxygen.classifiers.own import new_classifier
+from proxygen.classifiers.trained import new_classifier
 from proxygen.errors import Refused
 from proxygen.methods.batch import Batch
-from proxygen.methods.choosing import choose_method
 from proxygen.methods.method import Learner
+from proxygen.methods.registry import load_method
 from proxygen.ranks import Ranks
 from proxygen.settings.training import METHODS
 from proxygen.store.classes import Classes
@@ -85,7 +85,7 @@ class Case:
         learner = Learner(model, Backend(torch.device("cpu")), Threat("linf", EPS))
         learner.attack_steps, learner.progress, learner.sources = STEPS, progress, [self.source]
         learner.real_count, learner.batch_size = 6, N
-        method = choose_method(name, options or {})
+        method = load_method(name, options or {})
         method.start(learner)
         learner.state |= {key: value.clone() for key, value in (state or {}).items()}
         rows = torch.tensor([5, 0, 2, 3, -1, -1, -1, -1])
@@ -241,7 +241,7 @@ def test_curriculum_mixes_strengths():
 
 def test_curriculum_strengthens_when_validation_stalls():
     learner = Learner(network(0), Backend(torch.device("cpu")))
-    method, strengths = choose_method("curriculum", {"max_strength": 2}), []
+    method, strengths = load_method("curriculum", {"max_strength": 2}), []
     method.start(learner)
     for accuracy in [0.1, 0.2, 0.2, 0.3, 0.25, 0.1]:
         method.validated(learner, accuracy)
@@ -385,6 +385,6 @@ def test_a_users_method_and_its_collapse(tmp_path, digits, caplog):
 
 def test_unknown_names_are_refused():
     with pytest.raises(Refused, match="Did you mean 'trades'"):
-        choose_method("trade", {})
+        load_method("trade", {})
     with pytest.raises(Refused, match="Did you mean 'beta'"):
-        choose_method("trades", {"bta": 1})
+        load_method("trades", {"bta": 1})

@@ -17,12 +17,11 @@ from support import everything, outputs, read_all, save_generator
 
 import proxygen
 from proxygen.backend import Backend, Batcher
-from proxygen.diffusion.drawing import NetworkDenoiser
-from proxygen.diffusion.fast_unet import for_sampling
-from proxygen.diffusion.generator import Generator
-from proxygen.diffusion.samplers import SAMPLERS
-from proxygen.diffusion.schedule import Level, choose_levels
 from proxygen.errors import Refused
+from proxygen.generators.ddpm import Generator
+from proxygen.generators.samplers import SAMPLERS, Level, choose_levels
+from proxygen.generators.sampling import NetworkDenoiser
+from proxygen.generators.unet import for_sampling
 from proxygen.noise import ImageNoise, philox
 
 SIGMAS = Generator(None, DDPMScheduler()).sigmas

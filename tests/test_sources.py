@@ -15,7 +15,7 @@ from support import everything, random_pixels, read_all, read_tables, save_class
 
 import proxygen
 from proxygen.errors import Refused
-from proxygen.sources import converting
+from proxygen.sources import importer
 
 PIXELS = random_pixels(12, 8, 6, 3)
 LABELS = [0, 1, 2] * 4
@@ -34,7 +34,7 @@ def assert_holds(source, pixels=PIXELS, labels=LABELS):
 
 @pytest.fixture(autouse=True)
 def small_shards(monkeypatch):
-    monkeypatch.setattr(converting, "default_shard_size", lambda shape: 5)
+    monkeypatch.setattr(importer, "default_shard_size", lambda shape: 5)
 
 
 def test_digits_are_scikit_learns(digits):

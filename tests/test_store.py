@@ -18,12 +18,12 @@ import proxygen
 from proxygen.errors import Refused
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
-from proxygen.store.parts import Part
+from proxygen.store.parts import Worker
 from proxygen.store.reader import Reader
+from proxygen.store.receipts import Part
 from proxygen.store.records import Images, Layout, Shape
 from proxygen.store.shuffle import shuffled
 from proxygen.store.splits import RealData, stratified
-from proxygen.store.workers import Worker
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 

@@ -14,21 +14,21 @@ import proxygen
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend
 from proxygen.classifiers.frozen import FrozenCopy
-from proxygen.classifiers.own import new_classifier
+from proxygen.classifiers.trained import new_classifier
 from proxygen.errors import Refused
 from proxygen.methods.batch import Batch
-from proxygen.methods.choosing import choose_method
 from proxygen.methods.method import Learner
+from proxygen.methods.registry import load_method
 from proxygen.ranks import Ranks
 from proxygen.settings.training import METHODS
-from proxygen.sources.opening import open_images, open_real
+from proxygen.sources.loader import open_images, open_real
 from proxygen.store.classes import Classes
 from proxygen.store.reader import Reader
 from proxygen.store.records import Shape
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Augmentation, Batches, Mixture, epoch_order
 from proxygen.training.loop import Loop
-from proxygen.training.recipe import Average
+from proxygen.training.optimiser import Average
 
 CPU = Backend(torch.device("cpu"))
 CIFAR = Shape(3, 32, 32)
@@ -93,7 +93,7 @@ def test_a_step_never_reads_from_the_device(name):
     images, weights = learner.zeros(4, *CIFAR), learner.zeros(4)
     batch = Batch(images, rows, weights, rows, 4, torch.Generator(), Ranks())
     batch = replace(batch, images=Augmentation(4, True, synthetic=False).apply(batch))
-    method = choose_method(name, {})
+    method = load_method(name, {})
     method.start(learner)
     learner.state.get("strength", torch.zeros(())).fill_(2)
     assert next(method.gradients(learner, batch)).is_meta
@@ -101,8 +101,8 @@ def test_a_step_never_reads_from_the_device(name):
 
 
 def test_the_networks_compile_without_graph_breaks(generator):
-    from proxygen.diffusion.fast_unet import for_sampling
-    from proxygen.diffusion.generator import Generator
+    from proxygen.generators.ddpm import Generator
+    from proxygen.generators.unet import for_sampling
 
     model = new_classifier("wrn-10-1", CIFAR, Classes(10), None)
     unet = for_sampling(Generator.load(str(generator)).unet)
@@ -296,7 +296,7 @@ def test_trades_moves_every_image_in_half_precision():
     batch = Batch(
         images, torch.zeros(200).long(), torch.ones(200), None, 200, torch.Generator(), Ranks()
     )
-    next(choose_method("trades", {}).gradients(learner, batch))
+    next(load_method("trades", {}).gradients(learner, batch))
     assert (seen[-1] - images).abs().amax((1, 2, 3)).min() > 0.05
 
 

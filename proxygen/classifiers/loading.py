@@ -1,6 +1,7 @@
 """Classifiers by reference: a folder of proxygen's, a timm model, or a user's function."""
 
 import os
+from collections.abc import Sequence
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -10,11 +11,12 @@ from torch import nn
 from proxygen import hub
 from proxygen.backend import weights_digest
 from proxygen.classifiers.classifier import Classifier, Preprocessing
-from proxygen.classifiers.own import load_own
+from proxygen.classifiers.trained import load_own
 from proxygen.errors import Refused
 from proxygen.plugins import users_code
 from proxygen.store import files
 from proxygen.store.classes import Classes
+from proxygen.store.dataset import Dataset
 
 
 def load_classifier(path: str | os.PathLike[str]) -> Classifier:
@@ -83,3 +85,21 @@ def _from_function(path: Path, function: str) -> Classifier:
     model.accepts_channels_last = False
     model.definition = [files.file_sha256(path), function]
     return model
+
+
+def align_classes(models: Sequence[Classifier], datasets: Sequence[Dataset]) -> Classes:
+    """Check that classifiers and datasets suit each other, and put all logits in one order.
+
+    That order is the one of the first dataset with named classes, or else of the first classifier.
+    """
+    for dataset in datasets:
+        for model in models:
+            model.inspect(dataset.shape, dataset.name)
+    everyone: list[Dataset | Classifier] = [*datasets, *models]
+    owners = [(each.name, each.classes) for each in everyone if each.classes]
+    owner, classes = next((pair for pair in owners if pair[1].names), owners[0])
+    for name, others in owners:
+        others.positions_in(classes, mine=name, theirs=owner)
+    for model in models:
+        model.reorder(classes, owner)
+    return classes

@@ -3,7 +3,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from proxygen.attacks.gradient import ascend, wrong_class_odds
+from proxygen.attacks.pgd import ascend, wrong_class_odds
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting

@@ -4,7 +4,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from proxygen.attacks.gradient import input_gradient, wrong_class_odds
+from proxygen.attacks.pgd import input_gradient, wrong_class_odds
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting

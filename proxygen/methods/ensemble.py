@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from torch import Tensor
 
-from proxygen.attacks.gradient import against_prediction
+from proxygen.attacks.pgd import against_prediction
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 

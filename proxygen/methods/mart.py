@@ -4,9 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from proxygen.attacks.gradient import wrong_class_odds
+from proxygen.attacks.pgd import divergence, wrong_class_odds
 from proxygen.methods.batch import Batch
-from proxygen.methods.losses import divergence
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from proxygen.attacks.gradient import Objective, ascend, input_gradient, wrong_class_odds
+from proxygen.attacks.pgd import Objective, ascend, input_gradient, wrong_class_odds
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend, Network
 from proxygen.classifiers.classifier import Classifier

@@ -5,7 +5,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from proxygen.attacks.gradient import ascend, wrong_class_odds
+from proxygen.attacks.pgd import ascend, wrong_class_odds
 from proxygen.backend import Network
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method

@@ -3,9 +3,8 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from proxygen.attacks.gradient import ascend
+from proxygen.attacks.pgd import ascend, divergence
 from proxygen.methods.batch import Batch
-from proxygen.methods.losses import divergence
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting
 

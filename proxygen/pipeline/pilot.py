@@ -9,23 +9,23 @@ from typing import Any
 from PIL import Image
 
 from proxygen.backend import choose_device
-from proxygen.methods.choosing import choose_method
-from proxygen.page.charts import grid
+from proxygen.methods.registry import load_method
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.sizes import keep_rate, planned_bytes, planned_images
 from proxygen.pipeline.step import Step
+from proxygen.reports.charts import grid
 from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
 from proxygen.settings.training import Train
-from proxygen.sources.opening import open_real
+from proxygen.sources.loader import open_real
 from proxygen.store.dataset import Dataset
+from proxygen.store.files import gigabytes
 from proxygen.store.folder import Folder
-from proxygen.store.parts import busy_seconds
 from proxygen.store.reader import Reader
-from proxygen.store.space import gigabytes
+from proxygen.store.receipts import busy_seconds
 from proxygen.store.splits import Subset
 from proxygen.tables import table
-from proxygen.training.planning import ROBUST_EPOCHS, with_classifier_defaults
+from proxygen.training.classifier import ROBUST_EPOCHS, with_classifier_defaults
 
 _TRAINING_STEPS = 20
 # Their cost depends on models that do not exist yet.
@@ -119,7 +119,7 @@ def _as_full_job(step: Step) -> Step:
 def _training_seconds(step: Step) -> float:
     """Timed in a scratch folder: the real run would keep the slice as its data."""
     assert isinstance(step.settings, Train)
-    method = choose_method(step["method"], step["option"] or {})
+    method = load_method(step["method"], step["option"] or {})
     full = with_classifier_defaults(
         step.settings, open_real(step["real"]), method, epochs=ROBUST_EPOCHS
     )

@@ -3,9 +3,9 @@
 from pathlib import Path
 
 from proxygen.pipeline.step import Step
+from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
 from proxygen.store.records import Layout, Shape
-from proxygen.store.space import require_space
 
 # Until a filter has run. It is low, so that a job which would fit is seldom refused.
 _ASSUMED_KEEP_RATE = 0.5

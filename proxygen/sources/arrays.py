@@ -15,7 +15,7 @@ import numpy as np
 from numpy.lib import format as npy
 
 from proxygen.errors import Refused
-from proxygen.sources.decoding import fit_all
+from proxygen.sources.pixels import fit_all
 from proxygen.sources.source import Piece, Sizing, Source, Split, group_by_split
 from proxygen.store.classes import Classes
 from proxygen.store.records import Images, Shape

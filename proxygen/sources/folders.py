@@ -19,14 +19,14 @@ _BARE_DOCUMENTS = {"readme", "license", "licence", "notice", "makefile"}
 
 def image_files(root: Path) -> Iterator[Path]:
     """Paths relative to `root`."""
-    passed_over, example = 0, None
+    skipped, example = 0, None
     for path in walk(root):
         if path.suffix.lower() in _DOCUMENTS or path.name.lower() in _BARE_DOCUMENTS:
-            passed_over, example = passed_over + 1, path
+            skipped, example = skipped + 1, path
         else:
             yield path.relative_to(root)
-    if passed_over:
-        log.info(f"Files that are no images, such as {example}, are passed over: {passed_over:,}.")
+    if skipped:
+        log.info(f"Files that are no images, such as {example}, are skipped: {skipped:,}.")
 
 
 def open_folder(root: Path) -> Source:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from proxygen.errors import Refused
-from proxygen.sources.decoding import fit_all
+from proxygen.sources.pixels import fit_all
 from proxygen.sources.source import Piece, Sizing, Source, Split
 from proxygen.store.classes import Classes
 from proxygen.store.records import Images

@@ -14,7 +14,7 @@ import numpy as np
 
 from proxygen.errors import Refused
 from proxygen.progress import log
-from proxygen.sources.decoding import Unreadable, decode, measure
+from proxygen.sources.pixels import Unreadable, decode, measure
 from proxygen.sources.source import Piece, Sizing, Split
 from proxygen.store.classes import Classes
 from proxygen.store.records import Bytes, Images, Shape

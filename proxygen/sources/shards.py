@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
-from proxygen.sources.decoding import fit_all
+from proxygen.sources.pixels import fit_all
 from proxygen.sources.source import WHOLE, Piece, Sizing, Source, Split
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder

@@ -11,9 +11,9 @@ from pathlib import Path, PurePath
 from proxygen.errors import Refused
 from proxygen.progress import log
 from proxygen.settings.parsing import text_encoding
-from proxygen.sources.decoding import SUFFIXES
 from proxygen.sources.folders import image_files, split_finder
 from proxygen.sources.listing import Listing, plain
+from proxygen.sources.pixels import SUFFIXES
 from proxygen.sources.source import WHOLE, Source, split_named
 
 # Titles without case, spaces or punctuation; the first that a file has is used.
@@ -40,7 +40,7 @@ def holds_labels(path: Path) -> bool:
     try:
         _find_columns(path, text_encoding(path))
     except Refused:
-        log.warning(f"{path} has no `file` and `label` columns, so it is passed over.")
+        log.warning(f"{path} has no `file` and `label` columns, so it is skipped.")
         return False
     return True
 

@@ -14,8 +14,8 @@ from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
 from proxygen.errors import Refused
-from proxygen.sources.decoding import SUFFIXES
 from proxygen.sources.pictures import Label, Picture, picture_splits
+from proxygen.sources.pixels import SUFFIXES
 from proxygen.sources.source import Sizing, Source, Split, group_by_split, is_litter
 
 _MAX_MEMBER_BYTES = 2**28

@@ -7,31 +7,31 @@ from typing import Any
 
 import numpy as np
 
+from proxygen.assessment import features
+from proxygen.assessment.arc import DISCRIMINATORS, arc
+from proxygen.assessment.copies import CopyDetector
+from proxygen.assessment.measures import measure_rows
+from proxygen.assessment.robustness import decompose
+from proxygen.assessment.wasserstein import conditional_wasserstein
 from proxygen.backend import Backend, choose_device
 from proxygen.classifiers.classifier import Classifier
-from proxygen.classifiers.loading import classifier_digest, load_classifier
-from proxygen.classifiers.panel import fit_to
+from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
 from proxygen.errors import Refused
+from proxygen.evaluation.intervals import Estimate
 from proxygen.progress import log
-from proxygen.quality import features, readings
-from proxygen.quality.arc import DISCRIMINATORS, arc
-from proxygen.quality.intervals import Estimate
-from proxygen.quality.neighbours import CopyDetector
-from proxygen.quality.robustness import decompose
-from proxygen.quality.transport import conditional_wasserstein
 from proxygen.settings.base import stage
 from proxygen.settings.common import Norm
 from proxygen.settings.inference import Assess
 from proxygen.settings.training import FitClassifier
-from proxygen.sources.opening import open_images, open_real
+from proxygen.sources.loader import open_images, open_real
 from proxygen.store import files
 from proxygen.store.folder import SUMMARY, Folder
-from proxygen.store.parts import Part
 from proxygen.store.reader import Reader
+from proxygen.store.receipts import Part
 from proxygen.store.records import Bytes, Images
 from proxygen.store.splits import RealData, Subset
 from proxygen.tables import table
-from proxygen.training.fitting import fit
+from proxygen.training.classifier import fit
 
 _FEATURES = "features"
 _FEATURE_STEPS = 600
@@ -48,7 +48,7 @@ class Assessed:
     measures: dict[str, dict[str, Any]]  # each with its value, interval, count and floor
 
     def __str__(self) -> str:
-        rows = readings.rows(self.measures)
+        rows = measure_rows(self.measures)
         header = [f"measure ({self.norm})", "value", "95%", "real against real", "images"]
         notes = [f"{title}: {reading}" for title, *_, reading in rows]
         if self.fid is not None:
@@ -73,7 +73,7 @@ def assess(settings: Assess) -> Assessed:
         if each
     }
     digests = {key: classifier_digest(each) for key, each in given.items()}
-    fit_to(list(given.values()), [real.dataset])
+    align_classes(list(given.values()), [real.dataset])
     model = given.get("model")
     norm = settings.norm or (model.threat.norm if model and model.threat else "linf")
 

@@ -5,12 +5,12 @@ from typing import Any
 
 import numpy as np
 
-from proxygen.attacks.certifying import ABSTAINED, Smoothed
-from proxygen.attacks.examining import Exam
 from proxygen.errors import Refused
+from proxygen.evaluation.certification import ABSTAINED, Smoothed
+from proxygen.evaluation.intervals import wilson, with_interval
+from proxygen.evaluation.runner import AWAITING_OTHERS, Evaluation
+from proxygen.evaluation.verdicts import Evaluator
 from proxygen.noise import derive_seed
-from proxygen.quality.intervals import wilson, with_interval
-from proxygen.quality.trial import AWAITING_OTHERS, Trial
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Certify
 from proxygen.tables import table
@@ -44,25 +44,27 @@ class Certified:
 
 @stage(Certify)
 def certify(settings: Certify) -> Certified:
-    trial = Trial(settings, rows=settings.draws)
-    sigma = settings.sigma or trial.model.noise_sigma
+    evaluation = Evaluation(settings, rows=settings.draws)
+    sigma = settings.sigma or evaluation.model.noise_sigma
     if not sigma:
         raise Refused(f"{settings.model} was not trained with --method smoothing. Give --sigma.")
-    smoothed = Smoothed(trial.network, trial.batcher, trial.classes.count, sigma)
+    smoothed = Smoothed(evaluation.network, evaluation.batcher, evaluation.classes.count, sigma)
 
-    def measure(exam: Exam) -> dict[str, Any]:
+    def measure(evaluator: Evaluator) -> dict[str, Any]:
         certificates = [
             smoothed.certify(
                 image, seed=derive_seed(settings.seed, number), **settings.pick("draws", "alpha")
             )
             for image, number in zip(
-                trial.backend.images(exam.pixels), exam.numbers.tolist(), strict=True
+                evaluation.backend.images(evaluator.pixels), evaluator.numbers.tolist(), strict=True
             )
         ]
         predictions, radii = zip(*certificates, strict=True)
         return {"prediction": np.array(predictions), "radius": np.array(radii)}
 
-    results = trial.run("certify", {"sigma": sigma, **settings.pick("draws", "alpha")}, measure)
+    results = evaluation.run(
+        "certify", {"sigma": sigma, **settings.pick("draws", "alpha")}, measure
+    )
     if results is None:
         return Certified(sigma)
     labels, predictions, radii = (
@@ -83,5 +85,5 @@ def certify(settings: Certify) -> Certified:
             for radius, n in hits.items()
         ],
     )
-    trial.record(asdict(summary))
+    evaluation.record(asdict(summary))
     return summary

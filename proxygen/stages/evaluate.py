@@ -6,13 +6,13 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from proxygen.attacks.examining import MISCLASSIFIED, UNBROKEN, Exam
-from proxygen.attacks.suites import Suite, autoattack_suite, gradient_suite
 from proxygen.attacks.threat import Threat
 from proxygen.errors import Refused
+from proxygen.evaluation.intervals import wilson, with_interval
+from proxygen.evaluation.runner import AWAITING_OTHERS, Evaluation
+from proxygen.evaluation.suites import Suite, autoattack_suite, gradient_suite
+from proxygen.evaluation.verdicts import MISCLASSIFIED, UNBROKEN, Evaluator
 from proxygen.progress import log
-from proxygen.quality.intervals import wilson, with_interval
-from proxygen.quality.trial import AWAITING_OTHERS, Trial
 from proxygen.settings.base import stage
 from proxygen.settings.common import check_eps
 from proxygen.settings.inference import Evaluate
@@ -74,21 +74,21 @@ class Evaluated:
 
 @stage(Evaluate)
 def evaluate(settings: Evaluate) -> Evaluated:
-    trial = Trial(settings)
-    threat = _threat(settings, trial.model.threat)
+    evaluation = Evaluation(settings)
+    threat = _threat(settings, evaluation.model.threat)
     radii = sorted({*settings.curve, threat.eps}) if settings.curve else []
     for radius in [threat.eps, *radii]:
         check_eps(threat.norm, radius)
-    suite = _suite(settings, trial, threat)
+    suite = _suite(settings, evaluation, threat)
 
-    def measure(exam: Exam) -> dict[str, Any]:
-        predictions, flat = exam.predictions(), exam.zero_gradients()
-        broken_by = exam.broken_by(suite, threat, predictions)
+    def measure(evaluator: Evaluator) -> dict[str, Any]:
+        predictions, flat = evaluator.predictions(), evaluator.zero_gradients()
+        broken_by = evaluator.broken_by(suite, threat, predictions)
         columns = {
             "prediction": predictions,
             "broken_by": pa.array(broken_by, pa.string(), mask=broken_by == UNBROKEN),
             "zero_gradient": flat,
-            "unsteady": exam.predictions() != predictions,
+            "unsteady": evaluator.predictions() != predictions,
         }
         # What a smaller ball breaks, a larger one does too, so it is not attacked again.
         standing = predictions
@@ -97,19 +97,19 @@ def evaluate(settings: Evaluate) -> Evaluated:
             verdicts = (
                 broken_by
                 if other == threat
-                else exam.broken_by(_suite(settings, trial, other), other, standing)
+                else evaluator.broken_by(_suite(settings, evaluation, other), other, standing)
             )
             standing = np.where(verdicts == UNBROKEN, standing, -1)
-            columns[f"robust_at_{radius!r}"] = standing == exam.labels
+            columns[f"robust_at_{radius!r}"] = standing == evaluator.labels
         return columns
 
-    results = trial.run(
+    results = evaluation.run(
         "evaluate", {"attack": suite.name, **asdict(threat), "curve": radii}, measure
     )
     if results is None:
-        return Evaluated(suite.name, threat.norm, threat.eps, trial.trained_on)
-    summary = _summary(results, trial, suite, threat, radii)
-    trial.record(asdict(summary))
+        return Evaluated(suite.name, threat.norm, threat.eps, evaluation.trained_on)
+    summary = _summary(results, evaluation, suite, threat, radii)
+    evaluation.record(asdict(summary))
     return summary
 
 
@@ -124,12 +124,12 @@ def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
     )
 
 
-def _suite(settings: Evaluate, trial: Trial, threat: Threat) -> Suite:
+def _suite(settings: Evaluate, evaluation: Evaluation, threat: Threat) -> Suite:
     if settings.attack == "autoattack":
-        return autoattack_suite(trial.network, threat, trial.classes.count, settings.seed)
+        return autoattack_suite(evaluation.network, threat, evaluation.classes.count, settings.seed)
     return gradient_suite(
         settings.attack,
-        trial.network,
+        evaluation.network,
         threat,
         steps=settings.attack_steps,
         restarts=settings.restarts,
@@ -138,20 +138,20 @@ def _suite(settings: Evaluate, trial: Trial, threat: Threat) -> Suite:
 
 
 def _summary(
-    results: pa.Table, trial: Trial, suite: Suite, threat: Threat, radii: list[float]
+    results: pa.Table, evaluation: Evaluation, suite: Suite, threat: Threat, radii: list[float]
 ) -> Evaluated:
     count, labels = len(results), results["label"].to_numpy()
     broken_by = results["broken_by"].fill_null(UNBROKEN).to_numpy()
     clean, robust = broken_by != MISCLASSIFIED, broken_by == UNBROKEN
     names = list(suite.attacks)
-    warnings = _warnings(results, broken_by, trial)
+    warnings = _warnings(results, broken_by, evaluation)
     for warning in warnings:
         log.warning(warning)
     return Evaluated(
         suite.name,
         threat.norm,
         threat.eps,
-        trial.trained_on,
+        evaluation.trained_on,
         complete=True,
         count=count,
         clean_accuracy=float(clean.mean()),
@@ -163,7 +163,7 @@ def _summary(
             for position, name in enumerate(names)
         },
         by_class={
-            trial.classes.titles[label]: {
+            evaluation.classes.titles[label]: {
                 "count": int(np.sum(labels == label)),
                 "clean_accuracy": float(clean[labels == label].mean()),
                 "robust_accuracy": float(robust[labels == label].mean()),
@@ -181,7 +181,7 @@ def _summary(
     )
 
 
-def _warnings(results: pa.Table, broken_by: np.ndarray, trial: Trial) -> list[str]:
+def _warnings(results: pa.Table, broken_by: np.ndarray, evaluation: Evaluation) -> list[str]:
     """Reasons to think that the model is less robust than the figure says."""
     masked = "Gradients may be masked, and robust accuracy too high"
     warnings = []
@@ -193,6 +193,6 @@ def _warnings(results: pa.Table, broken_by: np.ndarray, trial: Trial) -> list[st
         warnings.append(
             f"{masked}: the model is random, and changed its class on {unsteady:,} images."
         )
-    if copied := copies(trial.test.pieces(), trial.data.train):
+    if copied := copies(evaluation.test.pieces(), evaluation.data.train):
         warnings.append(f"Test images that are copies of training images: {len(copied):,}.")
     return warnings

@@ -17,7 +17,7 @@ from proxygen.errors import Refused
 from proxygen.progress import Progress
 from proxygen.settings.base import stage
 from proxygen.settings.data import Export
-from proxygen.sources.opening import open_images
+from proxygen.sources.loader import open_images
 from proxygen.store import files
 from proxygen.store.background import prefetched
 from proxygen.store.dataset import Dataset
@@ -42,8 +42,8 @@ class Exported:
 def export(settings: Export) -> Exported:
     if settings.out.suffix == ".pt2":
         # Only this branch needs torch, which takes longer to load than most exports do.
-        from proxygen.classifiers.exporting import write_program
         from proxygen.classifiers.loading import classifier_digest, load_classifier
+        from proxygen.classifiers.trained import write_program
 
         model = load_classifier(settings.dir)
         _write_once(settings.out, classifier_digest(model), partial(write_program, model))

@@ -7,22 +7,21 @@ import numpy as np
 import pyarrow as pa
 
 from proxygen.errors import Refused
+from proxygen.labelling.rule import KEPT, REASONS, FilterRule, tally
+from proxygen.labelling.scores import Labels
 from proxygen.progress import Progress, log
-from proxygen.quality.selection import KEPT, REASONS, Rule, tally
 from proxygen.settings.base import stage
 from proxygen.settings.data import Filter
-from proxygen.sources.opening import open_images
+from proxygen.sources.loader import open_images
 from proxygen.store import files
 from proxygen.store.background import Publisher, prefetched
 from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_indexes
+from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
-from proxygen.store.labels import Labels
-from proxygen.store.links import is_present
-from proxygen.store.parts import Part
+from proxygen.store.inputs import is_present, keep_if_superseded
+from proxygen.store.parts import Worker
+from proxygen.store.receipts import Part
 from proxygen.store.records import Images, Layout
-from proxygen.store.space import require_space
-from proxygen.store.superseded import keep_if_superseded
-from proxygen.store.workers import Worker
 from proxygen.tables import table
 
 _DRY_RUN_THRESHOLDS = (0, 0.5, 0.7, 0.8, 0.9, 0.95, 0.99)
@@ -71,7 +70,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
     chosen = settings.pick(
         "min_confidence", "confident", "agreement", "drop_copies", "min_realism", "rank"
     )
-    rule, scored = Rule(**chosen), labels.folder.fingerprint
+    rule, scored = FilterRule(**chosen), labels.folder.fingerprint
     if rule.drop_copies and not scored["copies"]:
         raise Refused(
             f"{settings.labels} has no distances for --drop-copies. Run `label --copies`."
@@ -100,7 +99,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
     todo = worker.todo(folder)
     total = sum(labels.shards[index].rows for index in todo)
     with Progress("filter", total, "images") as progress, Publisher(folder) as publisher:
-        parts = prefetched(partial(_sift, dataset, labels, rule), todo)
+        parts = prefetched(partial(_filter_shard, dataset, labels, rule), todo)
         for index, part in zip(todo, parts, strict=True):
             publisher.submit(index, part)
             progress.advance(labels.shards[index].rows)
@@ -120,7 +119,7 @@ def _scored_images(labels: Labels) -> Dataset:
     return dataset
 
 
-def _count_kept(labels: Labels, rule: Rule) -> int:
+def _count_kept(labels: Labels, rule: FilterRule) -> int:
     counts = np.zeros(1 + len(REASONS), np.int64)
     for shard in labels.shards:
         counts += tally(rule.judge(labels.read(shard)), labels.classes.count).sum(axis=1)
@@ -134,7 +133,7 @@ def _count_kept(labels: Labels, rule: Rule) -> int:
     return int(kept)
 
 
-def _sift(dataset: Dataset, labels: Labels, rule: Rule, index: int) -> Part:
+def _filter_shard(dataset: Dataset, labels: Labels, rule: FilterRule, index: int) -> Part:
     scores = labels.read(labels.shards[index])
     verdicts = rule.judge(scores)
     kept = verdicts.reasons == KEPT
@@ -167,7 +166,7 @@ def _summary(folder: Folder, labels: Labels) -> Filtered:
     )
 
 
-def _dry_run(labels: Labels, rule: Rule, quota: int | None) -> DryRun:
+def _dry_run(labels: Labels, rule: FilterRule, quota: int | None) -> DryRun:
     thresholds = sorted({*_DRY_RUN_THRESHOLDS, rule.min_confidence})
     kept = np.zeros((len(thresholds), labels.classes.count), np.int64)
     for scores in map(labels.read, labels.shards):

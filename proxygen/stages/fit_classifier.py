@@ -2,9 +2,9 @@
 
 from proxygen.settings.base import stage
 from proxygen.settings.training import FitClassifier
-from proxygen.sources.opening import open_real
-from proxygen.training.fitting import fit
-from proxygen.training.outcome import Trained
+from proxygen.sources.loader import open_real
+from proxygen.training.classifier import fit
+from proxygen.training.loop import Trained
 
 
 @stage(FitClassifier)

@@ -5,20 +5,19 @@ from dataclasses import asdict
 import torch
 
 from proxygen.backend import Backend, choose_device, own_random_state, seed_globally
-from proxygen.diffusion.generator import Generator
-from proxygen.diffusion.new_models import conditioned, new_generator
 from proxygen.errors import Refused
+from proxygen.generators.ddpm import Generator, conditioned, new_generator
 from proxygen.noise import derive_seed
 from proxygen.settings.base import stage
 from proxygen.settings.training import FitGenerator
-from proxygen.sources.opening import open_real
+from proxygen.sources.loader import open_real
 from proxygen.store.dataset import Dataset
 from proxygen.store.splits import RealData
 from proxygen.training.batches import Augmentation, Batches, Mixture
-from proxygen.training.denoising import Denoising
-from proxygen.training.outcome import Trained, finish
-from proxygen.training.planning import is_tiny
-from proxygen.training.recipe import Recipe
+from proxygen.training.classifier import is_tiny
+from proxygen.training.diffusion import DiffusionJob
+from proxygen.training.loop import Trained, finish
+from proxygen.training.optimiser import Recipe
 
 
 @stage(FitGenerator)
@@ -39,7 +38,7 @@ def fit_generator(settings: FitGenerator) -> Trained:
         settings.seed,
     )
 
-    def new_job() -> Denoising:
+    def new_job() -> DiffusionJob:
         rows = None
         if generator.classes:
             classes = data.dataset.require_classes()
@@ -48,7 +47,7 @@ def fit_generator(settings: FitGenerator) -> Trained:
             )
         pixel_passes = 3 * recipe.steps * batches.mixture.size * generator.shape.area
         backend = Backend.choose(settings, half=torch.bfloat16, pixel_passes=pixel_passes)
-        return Denoising(generator, rows, batches, recipe, backend)
+        return DiffusionJob(generator, rows, batches, recipe, backend)
 
     chosen = settings.pick("batch_size", "flip", "conditional", "width", "dropout")
     fingerprint = {"data": data.digest, "init": init, **asdict(recipe), **chosen}

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from proxygen.progress import log
 from proxygen.settings.base import stage
 from proxygen.settings.data import Import
-from proxygen.sources.converting import convert
-from proxygen.sources.recognising import recognise
+from proxygen.sources.formats import recognise
+from proxygen.sources.importer import convert
 from proxygen.sources.shards import datasets_in
 from proxygen.sources.source import Sizing
 from proxygen.store.dataset import Dataset, read_table

@@ -7,26 +7,25 @@ from functools import partial
 import numpy as np
 import torch
 
+from proxygen.assessment.copies import CopyDetector
 from proxygen.backend import Backend
 from proxygen.classifiers.classifier import Classifier
-from proxygen.classifiers.loading import classifier_digest, load_classifier
-from proxygen.classifiers.panel import Panel, fit_to
+from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
 from proxygen.errors import Refused
+from proxygen.labelling.labellers import Discriminator, Labellers
+from proxygen.labelling.scores import Scores
 from proxygen.progress import Progress, log
-from proxygen.quality.critic import Critic
-from proxygen.quality.neighbours import CopyDetector
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Label
-from proxygen.sources.opening import open_images, open_real
+from proxygen.sources.loader import open_images, open_real
 from proxygen.store.background import Publisher, prefetched
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import Dataset, table_part
 from proxygen.store.folder import Folder
-from proxygen.store.labels import Scores
-from proxygen.store.links import link
+from proxygen.store.inputs import link
+from proxygen.store.parts import Worker
 from proxygen.store.records import Images, Integers
 from proxygen.store.splits import RealData
-from proxygen.store.workers import Worker
 
 
 @dataclass(frozen=True)
@@ -53,18 +52,20 @@ def label(settings: Label) -> Labelled:
     digests = [classifier_digest(model) for model in models]
     if len(set(digests)) < len(digests):
         log.warning("One classifier is given twice, so its agreement with itself means nothing.")
-    classes = fit_to(models, [dataset, real.dataset] if real else [dataset])
+    classes = align_classes(models, [dataset, real.dataset] if real else [dataset])
 
     area = sum(model.input_area(dataset.shape) for model in models)
     backend = Backend.choose(
         settings, half=torch.float16, pixel_passes=len(dataset) * area // worker.count
     )
-    panel = Panel(models, backend, settings.batch_size, dataset)
+    labellers = Labellers(models, backend, settings.batch_size, dataset)
     plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
     done = found and found.plan == plan and found.is_complete()
-    accuracies = _check_accuracy(panel, models, real, classes) if real and not done else None
+    accuracies = _check_accuracy(labellers, models, real, classes) if real and not done else None
     detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
-    critic = Critic(settings.discriminator, dataset, backend) if settings.discriminator else None
+    discriminator = (
+        Discriminator(settings.discriminator, dataset, backend) if settings.discriminator else None
+    )
 
     folder = Folder.claim(
         settings.out,
@@ -74,7 +75,7 @@ def label(settings: Label) -> Labelled:
             "classifiers": digests,
             "classes": classes.to_json(),
             "copies": real.digest if real and detector else None,
-            "discriminator": critic.digest if critic else None,
+            "discriminator": discriminator.digest if discriminator else None,
         },
         plan=plan,
         facts={
@@ -91,9 +92,9 @@ def label(settings: Label) -> Labelled:
             scores = Scores(
                 numbers,
                 given,
-                *panel.score(pixels, progress),
+                *labellers.score(pixels, progress),
                 novelty=detector.novelty(pixels) if detector else None,
-                realism=critic.realism(pixels) if critic else None,
+                realism=discriminator.realism(pixels) if discriminator else None,
             )
             publisher.submit(index, table_part(index, scores.to_table()))
 
@@ -115,13 +116,13 @@ def _renumber(labels: Integers, dataset: Dataset, classes: Classes) -> Integers:
 
 
 def _check_accuracy(
-    panel: Panel, models: list[Classifier], real: RealData, classes: Classes
+    labellers: Labellers, models: list[Classifier], real: RealData, classes: Classes
 ) -> list[float]:
     """A classifier near chance usually has the wrong weights, preprocessing or class order."""
     pixels, labels = real.validation.first(len(real.validation))
     assert labels is not None
     labels = _renumber(labels, real.dataset, classes)
-    correct = panel.score(pixels)[0] == labels[:, None]
+    correct = labellers.score(pixels)[0] == labels[:, None]
     # Judged class by class, so that always naming the largest class counts as chance.
     present = np.unique(labels)
     balanced = np.mean([correct[labels == each].mean(axis=0) for each in present], axis=0)

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from proxygen.page.rendering import render
+from proxygen.reports.page import render
 from proxygen.settings.base import stage
 from proxygen.settings.data import Report
 from proxygen.store import files

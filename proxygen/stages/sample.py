@@ -6,11 +6,10 @@ from functools import partial
 import torch
 
 from proxygen.backend import Backend, Batcher
-from proxygen.diffusion.drawing import Artist
-from proxygen.diffusion.generator import Generator
-from proxygen.diffusion.samplers import SAMPLERS
-from proxygen.diffusion.schedule import choose_levels
 from proxygen.errors import Refused
+from proxygen.generators.ddpm import Generator
+from proxygen.generators.samplers import SAMPLERS, choose_levels
+from proxygen.generators.sampling import Sampling
 from proxygen.progress import Progress
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Sample
@@ -22,11 +21,10 @@ from proxygen.store.dataset import (
     shard_part,
     write_indexes,
 )
+from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
+from proxygen.store.parts import Worker, plan_spans, span, span_size
 from proxygen.store.records import Images, Layout
-from proxygen.store.space import require_space
-from proxygen.store.spans import plan_spans, span, span_size
-from proxygen.store.workers import Worker
 
 # A UNet's memory for each pixel, against a ResNet-18's.
 _UNET_COST = 4
@@ -76,7 +74,7 @@ def sample(settings: Sample) -> Sampled:
     )
     todo = worker.todo(folder)
     if todo:
-        artist = Artist(generator, backend, SAMPLERS[settings.sampler], levels, settings.seed)
+        sampling = Sampling(generator, backend, SAMPLERS[settings.sampler], levels, settings.seed)
         largest = max(span_size(folder, index) for index in range(len(folder.plan)))
         batcher = Batcher(
             backend, settings.batch_size, pixels=shape.area, rows=largest, cost=_UNET_COST
@@ -85,8 +83,8 @@ def sample(settings: Sample) -> Sampled:
         with Progress("sample", total, "images") as progress, Publisher(folder) as publisher:
             for index in todo:
                 numbers = span(folder, index)
-                pixels = batcher.collect(artist.draw, numbers, progress)
-                images = Images(pixels, artist.labels(numbers))
+                pixels = batcher.collect(sampling.draw, numbers, progress)
+                images = Images(pixels, sampling.labels(numbers))
                 publisher.submit(index, partial(shard_part, index, numbers, images))
 
     write_indexes(folder)

@@ -7,14 +7,14 @@ from proxygen.settings.base import stage
 from proxygen.settings.data import Status
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder
-from proxygen.store.parts import Receipt, busy_seconds
+from proxygen.store.receipts import Receipt, busy_seconds
 from proxygen.tables import table
 
 _RECENT_SHARDS = 100
 
 
 @dataclass(frozen=True)
-class Standing:
+class FolderStatus:
     name: str
     stage: str | None = None  # None until it has started
     complete: bool = False
@@ -23,7 +23,7 @@ class Standing:
     missing: int = 0  # shards, or steps
     rate: float | None = None  # units a second
     seconds_left: float | None = None
-    stages: list["Standing"] = field(default_factory=list)
+    stages: list["FolderStatus"] = field(default_factory=list)
 
     def __str__(self) -> str:
         header = ["folder", "stage", "state", "done", "missing", "rate", "time left"]
@@ -45,24 +45,24 @@ class Standing:
 
 
 @stage(Status)
-def status(settings: Status) -> Standing:
-    return _standing(Folder.open(settings.dir), str(settings.dir))
+def status(settings: Status) -> FolderStatus:
+    return _status(Folder.open(settings.dir), str(settings.dir))
 
 
-def _standing(folder: Folder | None, name: str) -> Standing:
+def _status(folder: Folder | None, name: str) -> FolderStatus:
     if folder is None:
-        return Standing(name)
+        return FolderStatus(name)
     if folder.children and not folder.plan:
-        stages = [_standing(Folder.find(folder.file(child)), child) for child in folder.children]
+        stages = [_status(Folder.find(folder.file(child)), child) for child in folder.children]
         complete = all(each.complete for each in stages)
         # A run's stages count different things, so it counts those that are complete.
         if folder.stage == "run":
             done = sum(each.complete for each in stages)
-            return Standing(
+            return FolderStatus(
                 name, "run", complete, done, "stages", len(stages) - done, stages=stages
             )
         count, missing = sum(each.count for each in stages), sum(each.missing for each in stages)
-        return Standing(name, folder.stage, complete, count, missing=missing, stages=stages)
+        return FolderStatus(name, folder.stage, complete, count, missing=missing, stages=stages)
     receipts = folder.finished_parts()
     if folder.plan == ["weights"]:
         return _training(folder, name, receipts)
@@ -71,18 +71,18 @@ def _standing(folder: Folder | None, name: str) -> Standing:
     recent = sorted(receipts, key=lambda receipt: receipt.finished_at)[-_RECENT_SHARDS:]
     seconds = busy_seconds(recent)
     if not seconds:
-        return Standing(name, folder.stage, not missing, count, missing=missing)
+        return FolderStatus(name, folder.stage, not missing, count, missing=missing)
     rate, left = sum(receipt.rows for receipt in recent) / seconds, missing * seconds / len(recent)
-    return Standing(name, folder.stage, not missing, count, "images", missing, rate, left)
+    return FolderStatus(name, folder.stage, not missing, count, "images", missing, rate, left)
 
 
-def _training(folder: Folder, name: str, receipts: list[Receipt]) -> Standing:
+def _training(folder: Folder, name: str, receipts: list[Receipt]) -> FolderStatus:
     if receipts:
         step, seconds = receipts[0].rows, receipts[0].seconds
     else:
         newest = next(Checkpoints(folder.path).newest_first(), None)
         step, seconds = (newest.step, newest.seconds) if newest else (0, 0)
     missing, rate = folder.fingerprint["steps"] - step, step / seconds if step else None
-    return Standing(
+    return FolderStatus(
         name, folder.stage, bool(receipts), step, "steps", missing, rate, rate and missing / rate
     )

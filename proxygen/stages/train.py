@@ -4,31 +4,33 @@ from dataclasses import asdict
 
 from proxygen.attacks.threat import Threat
 from proxygen.classifiers.frozen import for_inference
-from proxygen.classifiers.loading import classifier_digest, load_classifier
-from proxygen.classifiers.panel import fit_to
+from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
 from proxygen.errors import Refused
-from proxygen.methods.choosing import choose_method, method_identity
+from proxygen.methods.registry import load_method, method_identity
 from proxygen.progress import log
 from proxygen.settings.base import stage
 from proxygen.settings.training import Train
-from proxygen.sources.opening import open_images, open_real
+from proxygen.sources.loader import open_images, open_real
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
-from proxygen.store.links import link
+from proxygen.store.inputs import link, started_with
 from proxygen.store.reader import Reader
 from proxygen.store.splits import Subset
-from proxygen.store.superseded import started_with
 from proxygen.training.batches import Augmentation, Batches, Mixture
-from proxygen.training.classifying import Classifying
-from proxygen.training.outcome import Trained, finish
-from proxygen.training.planning import ROBUST_EPOCHS, ClassifierPlan, with_classifier_defaults
+from proxygen.training.classifier import (
+    ROBUST_EPOCHS,
+    ClassifierJob,
+    ClassifierPlan,
+    with_classifier_defaults,
+)
+from proxygen.training.loop import Trained, finish
 
 _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 
 
 @stage(Train)
 def train(settings: Train) -> Trained:
-    method = choose_method(settings.method, settings.option or {})
+    method = load_method(settings.method, settings.option or {})
     if settings.norm == "l2" and not method.supports_l2:
         raise Refused(
             f"--method {settings.method} is defined for L∞ only. Use pgd or trades for L2."
@@ -54,7 +56,7 @@ def train(settings: Train) -> Trained:
     )
     plan = ClassifierPlan(settings, data, method, batches, threat)
 
-    def new_job() -> Classifying:
+    def new_job() -> ClassifierJob:
         log.info(
             f"Training {settings.arch} with {settings.method} at {threat}, "
             f"on {mixture.real} real and {mixture.synthetic} synthetic images a step."
@@ -65,7 +67,7 @@ def train(settings: Train) -> Trained:
             attack_in_train_mode=settings.attack_mode == "train",
             **settings.pick("eps_warmup", "attack_steps"),
         )
-        fit_to(sources, [data.dataset])
+        align_classes(sources, [data.dataset])
         job.learner.sources += [for_inference(source, job.backend) for source in sources]
         return job
 

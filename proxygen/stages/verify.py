@@ -10,7 +10,7 @@ from proxygen.settings.base import stage
 from proxygen.settings.data import Verify
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder
-from proxygen.store.parts import part_name
+from proxygen.store.receipts import part_name
 
 _FAULTS_SHOWN = 20
 

@@ -6,7 +6,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
 from proxygen.store.folder import Folder
-from proxygen.store.parts import Part
+from proxygen.store.receipts import Part
 
 Key = TypeVar("Key")
 Loaded = TypeVar("Loaded")

@@ -14,7 +14,7 @@ from proxygen.errors import Refused
 from proxygen.store import files
 from proxygen.store.classes import Classes
 from proxygen.store.folder import CARD, TIMM_INDEX, Folder
-from proxygen.store.parts import Part, Receipt, part_name
+from proxygen.store.receipts import Part, Receipt, part_name
 from proxygen.store.records import Bytes, Images, Integers, Layout, Shape
 
 _SHARD_IMAGES = 10_000

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from proxygen.errors import Refused
 from proxygen.store import files
-from proxygen.store.parts import Part, Receipt, part_name
+from proxygen.store.receipts import Part, Receipt, part_name
 
 FORMAT = 1
 MANIFEST = "manifest.json"

@@ -1,46 +1,96 @@
-"""A part is one unit of a stage's work, usually a shard. Its receipt says that it is finished."""
+"""Plans in which each part covers a span of image numbers."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+import os
+import re
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Self
 
-from proxygen.store import files
+import numpy as np
+
+from proxygen.errors import Refused
+from proxygen.progress import log
+from proxygen.store.folder import Folder
+from proxygen.store.records import Integers
 
 
-def part_name(index: int) -> str:
-    return f"{index:06d}"
+def plan_spans(count: int, shard_size: int, earlier: Folder | None = None) -> list[str]:
+    """Cut the numbers below `count` into shards, without changing any that `earlier` wrote."""
+    keep = []
+    # Damaged shards count too, so that each is replaced by its like.
+    if earlier and all(":" in entry for entry in earlier.plan):
+        begun = [
+            int(path.stem)
+            for path in earlier.path.glob("[0-9]" * 6 + ".*")
+            if path.stem.isdecimal()
+        ]
+        keep = earlier.plan[: max(begun, default=-1) + 1]
+    start = planned_count(keep)
+    if start >= count:
+        return keep
+    cuts = range((start // shard_size + 1) * shard_size, count, shard_size)
+    return [*keep, *(f"{first}:{stop}" for first, stop in pairwise([start, *cuts, count]))]
+
+
+def planned_count(plan: list[str]) -> int:
+    return _bounds(plan[-1])[1] if plan else 0
+
+
+def span(folder: Folder, index: int) -> Integers:
+    return np.arange(*_bounds(folder.plan[index]))
+
+
+def span_size(folder: Folder, index: int) -> int:
+    return len(range(*_bounds(folder.plan[index])))
+
+
+def _bounds(entry: str) -> tuple[int, int]:
+    first, stop = entry.split(":")
+    return int(first), int(stop)
 
 
 @dataclass(frozen=True)
-class Part:
-    """One unit of work, usually a shard, ready to be published."""
+class Worker:
+    index: int = 0
+    count: int = 1
 
-    contents: Mapping[str, files.Content]
-    rows: int
-    facts: dict[str, Any] = field(default_factory=dict)
+    @classmethod
+    def choose(cls, given: str | None) -> Self:
+        """The worker given as I/N, or else the one that the launcher's environment describes."""
+        if given is None:
+            return cls._from_environment()
+        match = re.fullmatch(r"(\d+)/(\d+)", given.strip())
+        if not match or int(match[1]) >= int(match[2]):
+            raise Refused(f"--worker must be I/N with I from 0 to N - 1, as in 0/4, not {given!r}.")
+        return cls(int(match[1]), int(match[2]))
 
+    @classmethod
+    def _from_environment(cls) -> Self:
+        def variable(name: str, default: int) -> int:
+            return int(os.environ.get(name, default))
 
-@dataclass(frozen=True)
-class Receipt:
-    index: int
-    made_from: str  # a digest of the folder's fingerprint and of this part's entry in its plan
-    rows: int
-    files: dict[str, dict[str, Any]]  # name: bytes and sha256
-    facts: dict[str, Any]
-    seconds: float
-    finished_at: float
+        job, jobs = 0, 1
+        if "SLURM_ARRAY_TASK_ID" in os.environ:
+            first, stride = (
+                variable("SLURM_ARRAY_TASK_MIN", 0),
+                variable("SLURM_ARRAY_TASK_STEP", 1),
+            )
+            job = (variable("SLURM_ARRAY_TASK_ID", 0) - first) // stride
+            jobs = variable("SLURM_ARRAY_TASK_COUNT", 1)
+        elif "JOB_COMPLETION_INDEX" in os.environ:
+            # Kubernetes tells a pod its index, but not how many there are.
+            job, jobs = variable("JOB_COMPLETION_INDEX", 0), variable("JOB_COMPLETIONS", 0)
+        if job >= jobs:
+            raise Refused(
+                "This job's share is unclear: a Slurm array must be one range, and an Indexed Job "
+                "must set JOB_COMPLETIONS. Or give --worker I/N."
+            )
+        ranks = variable("WORLD_SIZE", 1)
+        return cls(job * ranks + variable("RANK", 0), jobs * ranks)
 
-    @property
-    def digest(self) -> str:
-        """Stands for the part's contents."""
-        return files.digest(self.files)
-
-
-def busy_seconds(receipts: Sequence[Receipt]) -> float:
-    """The time in which some worker was at these parts: overlaps count once, and pauses not."""
-    total, reached = 0.0, 0.0
-    for start, end in sorted(
-        (each.finished_at - each.seconds, each.finished_at) for each in receipts
-    ):
-        total, reached = total + max(0, end - max(start, reached)), max(reached, end)
-    return total
+    def todo(self, folder: Folder) -> list[int]:
+        """This worker's unfinished parts."""
+        share = range(self.index, len(folder.plan), self.count)
+        if self.count > 1:
+            log.info(f"worker {self.index}/{self.count}: {len(share)} of {len(folder.plan)} shards")
+        return [index for index in share if not folder.finished(index)]

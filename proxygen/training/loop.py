@@ -3,28 +3,30 @@
 import math
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, closing
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from proxygen import stopping
-from proxygen.backend import Backend, seed_globally
+from proxygen.backend import Backend, own_random_state, seed_globally
 from proxygen.errors import Refused
 from proxygen.methods.batch import Batch
 from proxygen.noise import derive_seed
 from proxygen.progress import Progress, log
 from proxygen.ranks import Ranks, joined
+from proxygen.settings.training import Training
 from proxygen.store import files
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder
-from proxygen.store.parts import Part
+from proxygen.store.receipts import Part
+from proxygen.training import loop
 from proxygen.training.batches import Batches
-from proxygen.training.metrics import METRICS, to_lines, write_metrics
-from proxygen.training.recipe import Average, Recipe
-from proxygen.training.state import State, Weights, snapshot
+from proxygen.training.optimiser import Average, Recipe
+from proxygen.training.state import METRICS, State, Weights, snapshot, to_lines, write_metrics
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 
@@ -227,3 +229,61 @@ class Loop:
         self.folder.publish(
             0, Part(contents, state.step, facts), time.monotonic() - self.started_at
         )
+
+
+@dataclass(frozen=True)
+class Trained:
+    out: str
+    first_step: int  # above 0 after a resume
+    steps: int
+    best: dict[str, float] | None  # rows of the metrics log; accuracies are on validation images
+    last: dict[str, float] | None
+    collapsed: bool
+
+    def __str__(self) -> str:
+        summary = f"{self.out}: {self.steps:,} steps"
+        if self.best:
+            scores = [
+                f"{key[:-9]} {self.best[key]:.1%}" for key in self.best if key.endswith("_accuracy")
+            ]
+            summary += f", best at step {self.best['step']:,} ({', '.join(scores)} on validation)"
+        elif self.last:
+            summary += f", loss {self.last['loss']:.4f}"
+        return summary
+
+
+def finish(
+    settings: Training,
+    stage: str,
+    fingerprint: Mapping[str, Any],
+    new_job: Callable[[], loop.Job],
+    facts: Mapping[str, Any] | None = None,
+) -> Trained:
+    """Do what is left of a run. The job is built first, so that a refusal leaves no folder."""
+    found = Folder.find(settings.out)
+    if found:
+        found.refuse_other_settings(stage, fingerprint)
+    job = None if found and found.is_complete() else new_job()
+    if job:
+        job.batches.check_all()
+    folder = Folder.claim(settings.out, stage, fingerprint, plan=["weights"], facts=facts)
+    first_step = fingerprint["steps"]
+    if job:
+        with own_random_state(job.backend.device):
+            first_step = loop.run(job, folder, settings.checkpoint_every)
+
+    (receipt,) = folder.require_finished()
+    best, last = receipt.facts["best"], receipt.facts["last"]
+    collapsed = _collapsed(best, last)
+    if collapsed:
+        log.warning(
+            f"Training collapsed: robust accuracy fell from {best['robust_accuracy']:.1%} to "
+            f"{last['robust_accuracy']:.1%}. The model is the one from step {best['step']:,}."
+        )
+    return Trained(str(settings.out), first_step, receipt.rows, best, last, collapsed)
+
+
+def _collapsed(best: dict[str, float] | None, last: dict[str, float] | None) -> bool:
+    """Whether robustness fell to under half its best, by more than validation's noise."""
+    peak, end = ((row or {}).get("robust_accuracy", 0) for row in (best, last))
+    return end < peak / 2 and peak - end > 0.1

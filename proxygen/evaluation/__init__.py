@@ -1,0 +1,1 @@
+"""A classifier's clean, robust and certified accuracy, judged in float32."""

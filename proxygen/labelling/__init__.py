@@ -1,0 +1,1 @@
+"""Pseudo-labels: the labellers, their scores, and the filter's rule."""

@@ -1,0 +1,157 @@
+"""`proxygen run`"""
+
+import math
+import os
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from proxygen.commands import COMMANDS
+from proxygen.errors import Refused
+from proxygen.evaluation.intervals import with_interval
+from proxygen.pipeline.processes import process_count, run_in_processes
+from proxygen.pipeline.step import Step
+from proxygen.pipeline.toml_file import read_pipeline, run_arguments
+from proxygen.progress import log
+from proxygen.settings.base import stage, suggest
+from proxygen.settings.common import Sharded
+from proxygen.settings.pipelines import Run
+from proxygen.store.folder import Folder
+from proxygen.store.parts import planned_count
+from proxygen.tables import table
+
+if TYPE_CHECKING:
+    from proxygen.pipeline.pilot import Projection
+
+# Sampling a little more than the keep rate suggests usually saves another round.
+_SPARE = 1.02
+
+
+@dataclass(frozen=True)
+class Ran:
+    out: str
+    stages: dict[str, Any]  # each stage's own result
+    comparison: list[dict[str, Any]]  # a row for each evaluation
+    report: str | None = None
+
+    def __str__(self) -> str:
+        if not self.comparison:
+            return f"{self.out}: done" + (f"; see {self.report}" if self.report else "")
+        rows = [
+            [
+                row["trained_on"],
+                with_interval(row["clean_accuracy"], row["clean_interval"]),
+                with_interval(row["robust_accuracy"], row["robust_interval"]),
+                f"{row['suite']}, {row['norm']} ε = {row['eps']:.4g}",
+                row["count"],
+                row["stage"],
+            ]
+            for row in self.comparison
+        ]
+        return table(
+            ["trained on", "clean (95%)", "robust (95%)", "attack", "images", "stage"], rows
+        )
+
+
+@stage(Run)
+def run(settings: Run) -> "Ran | Projection":
+    steps = read_pipeline(settings)
+    if settings.only and settings.only not in steps:
+        raise Refused(f"--only names no stage. {suggest(settings.only, list(steps))}")
+    if not settings.only and int(os.environ.get("WORLD_SIZE", "1")) > 1:
+        raise Refused(
+            "`run` starts a process for each GPU itself. Leave out torchrun, or give --only."
+        )
+    Folder.claim(settings.out, "run", {}, children=list(steps))
+    runner = Runner(settings, steps)
+    if settings.only:
+        runner.perform(steps[settings.only])
+        return Ran(str(settings.out), runner.results, [])
+
+    # These load libraries that the command line starts without.
+    from proxygen.pipeline.pilot import pilot
+    from proxygen.pipeline.sizes import require_disk
+
+    imports = [step for step in steps.values() if step.command == "import" and not step.needs]
+    for step in imports:
+        runner.perform(step)
+    if settings.pilot:
+        return pilot(steps, runner.perform, settings)
+    require_disk(steps, settings.out)
+    for step in steps.values():
+        if step not in imports:
+            runner.perform(runner.as_planned(step))
+        if step.kept:
+            runner.top_up(step)
+    report = COMMANDS["report"].function(dir=settings.out).path
+    log.info(f"The report is in {report}")
+    return Ran(str(settings.out), runner.results, runner.comparison(), report)
+
+
+class Runner:
+    def __init__(self, settings: Run, steps: dict[str, Step]) -> None:
+        self._settings, self._steps = settings, steps
+        self.results: dict[str, Any] = {}
+
+    def perform(self, step: Step) -> Any:
+        settings = self._settings
+        number = list(self._steps).index(step.name) + 1
+        log.info(f"[{number}/{len(self._steps)}] {step.name}: {step.command}")
+        if (count := process_count(step, settings.processes)) > 1:
+            original = vars(self._steps[step.name].settings)
+            changes = [
+                f"--set={step.name}.{key}={value}"
+                for key, value in vars(step.settings).items()
+                if value != original[key]
+            ]
+            arguments = [
+                *run_arguments(settings, settings.pipeline),
+                *changes,
+                f"--only={step.name}",
+            ]
+            run_in_processes(arguments, count, in_array=bool(settings.only))
+            if settings.only:
+                return None
+        # A whole run in a Slurm array is one of a sweep, not a share of another.
+        if isinstance(step.settings, Sharded) and not settings.only:
+            step = step.changed(worker="0/1")
+        result = self.results[step.name] = step.run()
+        log.info(
+            result.headline() if step.command == "evaluate" and result.complete else str(result)
+        )
+        return result
+
+    def as_planned(self, step: Step) -> Step:
+        """A pool that was being topped up goes on to the count that was chosen for it."""
+        pool = Folder.find(step["out"])
+        topped_up = [
+            each.upstream(self._steps, "sample") for each in self._steps.values() if each.kept
+        ]
+        if pool and pool.stage == "sample" and step in topped_up:
+            return step.changed(count=max(step["count"], planned_count(pool.plan)))
+        return step
+
+    def top_up(self, step: Step) -> None:
+        """Sample, label and filter until the filter has kept enough."""
+        sample, label = (step.upstream(self._steps, command) for command in ("sample", "label"))
+        assert step.kept and sample and label
+        kept = self.results[step.name].count
+        while kept < step.kept:
+            count = math.ceil(self.results[sample.name].count * step.kept / kept * _SPARE)
+            log.info(f"{kept:,} of {step.kept:,} images are kept. Extending the pool to {count:,}.")
+            self.perform(sample.changed(count=count))
+            self.perform(label)
+            before, kept = kept, self.perform(step).count
+            if kept == before and step["per_class"]:
+                raise Refused(
+                    f"[{step.name}] stays at {kept:,} images. Raise per_class, or lower kept."
+                )
+
+    def comparison(self) -> list[dict[str, Any]]:
+        keys = ["trained_on", "suite", "norm", "eps", "count", "clean_accuracy", "robust_accuracy"]
+        keys += ["clean_interval", "robust_interval"]
+        rows = [
+            {"stage": name, **{key: getattr(result, key) for key in keys}}
+            for name, result in self.results.items()
+            if self._steps[name].command == "evaluate"
+        ]
+        return sorted(rows, key=lambda row: row["trained_on"] != "real only")

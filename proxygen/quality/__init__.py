@@ -1,1 +1,0 @@
-"""Judging synthetic images and models."""
