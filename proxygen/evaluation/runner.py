@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
@@ -17,16 +18,18 @@ from proxygen.progress import Progress, log
 from proxygen.settings.inference import Testing
 from proxygen.sources.loader import open_real
 from proxygen.store import files
-from proxygen.store.background import Publisher
 from proxygen.store.dataset import read_table, table_part
 from proxygen.store.folder import SUMMARY, Folder
-from proxygen.store.parts import Worker, plan_spans, span, span_size
+from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_size
 from proxygen.store.records import Integers
 from proxygen.store.shuffle import shuffled
 
 AWAITING_OTHERS = "This worker's shards are done. Run again when the others are, for the result."
 # Gradients keep a network's activations, in float32.
 _COST = 2
+
+# From a shard of test images to the columns of their results.
+Measure = Callable[[Evaluator], dict[str, Any]]
 
 
 class Evaluation:
@@ -60,7 +63,7 @@ class Evaluation:
         self,
         stage: str,
         fingerprint: Mapping[str, Any],
-        measure: Callable[[Evaluator], dict[str, Any]],
+        measure: Measure,
     ) -> pa.Table | None:
         """All images' columns from `measure`, or None while other workers' shards are missing."""
         settings = self.settings
@@ -75,8 +78,9 @@ class Evaluation:
                 plan=plan_spans(self.count, settings.shard_size, Folder.find(out)),
                 facts={"classes": self.classes.to_json()},
             )
-            self._fill(folder, measure)
-            receipts = folder.finished_parts()
+            tables = partial(self._tables, folder, measure)
+            with measuring():
+                receipts = fill(folder, self.worker, tables, partial(span_size, folder))
             if len(receipts) < len(folder.plan):
                 return None
             return pa.concat_tables(read_table(folder, each) for each in receipts)[: self.count]
@@ -87,25 +91,19 @@ class Evaluation:
             with Folder.open(self.settings.out).lock():
                 files.write_if_changed(self.settings.out / SUMMARY, files.to_json(summary))
 
-    def _fill(self, folder: Folder, measure: Callable[[Evaluator], dict[str, Any]]) -> None:
-        todo, order = self.worker.todo(folder), self._order()
-        total = sum(span_size(folder, index) for index in todo)
-        with (
-            Progress(folder.stage, total, "images") as progress,
-            Publisher(folder) as disk,
-            measuring(),
-        ):
-            for index in todo:
-                rows = order(span(folder, index))
-                pixels, labels = self.test.read(rows)
-                assert labels is not None
-                numbers = self.test.positions(rows)
-                evaluator = Evaluator(
-                    self.network, self.backend, self.batcher, pixels, labels, numbers
-                )
-                table = pa.table({"id": numbers, "label": labels, **measure(evaluator)})
-                disk.submit(index, table_part(index, table))
-                progress.advance(len(rows))
+    def _tables(
+        self, folder: Folder, measure: Measure, todo: list[int], progress: Progress
+    ) -> Parts:
+        order = self._order()
+        for index in todo:
+            rows = order(span(folder, index))
+            pixels, labels = self.test.read(rows)
+            assert labels is not None
+            numbers = self.test.positions(rows)
+            evaluator = Evaluator(self.network, self.backend, self.batcher, pixels, labels, numbers)
+            table = pa.table({"id": numbers, "label": labels, **measure(evaluator)})
+            progress.advance(len(rows))
+            yield table_part(index, table)
 
     def _order(self) -> Callable[[Integers], Integers]:
         """Test images go in their stored order, unless the first ones would be of one class."""

@@ -2,12 +2,13 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
 from proxygen.labelling.scores import Scores
+from proxygen.store.receipts import Receipt
 from proxygen.store.records import Integers
 
 # An image gets the first of these that applies to it.
@@ -80,7 +81,39 @@ class FilterRule:
         return replace(self, cutoffs=tuple(cutoffs.tolist()))
 
 
-def tally(verdicts: Verdicts, classes: int) -> Integers:
-    """Counts with a column for each class, and rows for the kept and then each reason."""
-    cells = (verdicts.reasons - KEPT) * classes + verdicts.labels
-    return np.bincount(cells, minlength=(1 + len(REASONS)) * classes).reshape(-1, classes)
+@dataclass(frozen=True)
+class Tally:
+    """How many images of each class are kept, and how many are dropped for each reason."""
+
+    counts: Integers  # a column for each class; a row for the kept, then one for each reason
+
+    @classmethod
+    def of(cls, shards: Iterable[Verdicts], classes: int) -> Self:
+        counts = np.zeros((1 + len(REASONS)) * classes, np.int64)
+        for labels, reasons, _ in shards:
+            counts += np.bincount((reasons - KEPT) * classes + labels, minlength=len(counts))
+        return cls(counts.reshape(-1, classes))
+
+    @classmethod
+    def recorded(cls, receipts: Iterable[Receipt], classes: int) -> Self:
+        """The sum of what a filter's shards recorded with `to_facts`."""
+        return cls(sum((each.facts["counts"] for each in receipts), cls.of([], classes).counts))
+
+    def to_facts(self) -> dict[str, Any]:
+        return {"counts": self.counts.tolist()}
+
+    @property
+    def total(self) -> int:
+        return int(self.counts.sum())
+
+    @property
+    def kept_by_class(self) -> Integers:
+        return np.asarray(self.counts[0])
+
+    @property
+    def kept(self) -> int:
+        return int(self.kept_by_class.sum())
+
+    @property
+    def dropped(self) -> dict[str, int]:
+        return dict(zip(REASONS, self.counts[1:].sum(axis=1).tolist(), strict=True))

@@ -2,7 +2,9 @@
 
 from pathlib import Path
 
+from proxygen.labelling.rule import Tally
 from proxygen.pipeline.step import Step
+from proxygen.store.dataset import Dataset
 from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
 from proxygen.store.records import Layout, Shape
@@ -13,9 +15,11 @@ _ASSUMED_KEEP_RATE = 0.5
 
 def keep_rate(step: Step) -> float | None:
     folder = Folder.find(step["out"])
-    receipts = folder.finished_parts() if folder else []
-    scored = sum(sum(map(sum, receipt.facts.get("counts", []))) for receipt in receipts)
-    return sum(receipt.rows for receipt in receipts) / scored if scored else None
+    if folder is None:
+        return None
+    kept = Dataset.so_far(folder)
+    tally = Tally.recorded(kept.shards, kept.require_classes().count)
+    return tally.kept / tally.total if tally.total else None
 
 
 def planned_images(steps: dict[str, Step]) -> dict[str, int]:

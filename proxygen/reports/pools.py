@@ -8,7 +8,7 @@ import torch
 
 from proxygen.assessment.copies import nearest
 from proxygen.backend import Backend
-from proxygen.labelling.rule import KEPT, REASONS, FilterRule
+from proxygen.labelling.rule import KEPT, REASONS, FilterRule, Tally
 from proxygen.labelling.scores import Labels
 from proxygen.reports.charts import line_chart, strip
 from proxygen.sources.loader import open_real
@@ -24,10 +24,6 @@ _MAX_CLASSES_SHOWN = 20
 _THRESHOLDS = np.linspace(0, 1, 101)
 
 
-def _finished(folder: Folder) -> Dataset:
-    return Dataset(folder, folder.finished_parts(), str(folder.path))
-
-
 def _some(dataset: Dataset, count: int) -> Images:
     """From the first shards only, since each shard that is touched is checked in full."""
     first = Dataset(
@@ -38,7 +34,7 @@ def _some(dataset: Dataset, count: int) -> Images:
 
 def examples(folder: Folder) -> dict[str, str]:
     """A row of images for each class, or a few rows if there are no labels."""
-    dataset = _finished(folder)
+    dataset = Dataset.so_far(folder)
     if not len(dataset):
         return {}
     pixels, labels = _some(dataset, 1000)
@@ -52,24 +48,21 @@ def examples(folder: Folder) -> dict[str, str]:
 
 def funnel(folder: Folder) -> dict[str, Any]:
     """A filter's counts at each cause of dropping, and by class."""
-    dataset = _finished(folder)
+    dataset = Dataset.so_far(folder)
     titles = dataset.require_classes().titles
-    counts = sum(
-        (np.array(shard.facts["counts"]) for shard in dataset.shards),
-        np.zeros((1, len(titles)), int),
-    )
-    kept, *dropped = counts.sum(axis=1).tolist()
-    remaining = total = kept + sum(dropped)
-    steps = [("scored", total)]
-    for reason, count in zip(REASONS, dropped, strict=False):
+    tally = Tally.recorded(dataset.shards, len(titles))
+    remaining, steps = tally.total, [("scored", tally.total)]
+    for reason, count in tally.dropped.items():
         if count:
             steps.append((f"without {reason.replace('_', ' ')}", remaining := remaining - count))
-    balance = sorted(zip(titles, counts[0].tolist(), strict=True), key=lambda pair: pair[1])
+    balance = sorted(
+        zip(titles, tally.kept_by_class.tolist(), strict=True), key=lambda pair: pair[1]
+    )
     half = _MAX_CLASSES_SHOWN // 2
     return {
         "steps": steps,
-        "kept": kept,
-        "total": total,
+        "kept": tally.kept,
+        "total": tally.total,
         "balance": balance if len(balance) <= 2 * half else balance[:half] + balance[-half:],
         "classes": len(balance),
     }
@@ -80,7 +73,7 @@ def dropped_examples(folder: Folder, pool: Folder) -> dict[str, str]:
     filtered, sampled = folder.finished(0), pool.finished(0)
     if not filtered or not sampled:
         return {}
-    pixels, rows = _finished(pool).read(sampled).pixels, defaultdict(list)
+    pixels, rows = Dataset.so_far(pool).read(sampled).pixels, defaultdict(list)
     for row, reason in enumerate(read_table(folder, filtered)["dropped"].to_pylist()):
         rows[reason].append(row)
     return {
@@ -124,7 +117,7 @@ def votes(folder: Folder) -> dict[str, Any]:
 def neighbours(pool: Folder, labels: Folder) -> dict[str, str]:
     """Of some synthetic images, those that come nearest to a real training image, and those."""
     reference = labels.facts["data"] and follow(labels.path, labels.facts["data"])
-    dataset = _finished(pool)
+    dataset = Dataset.so_far(pool)
     if not reference or not is_present(reference) or not len(dataset):
         return {}
     train = open_real(reference).train

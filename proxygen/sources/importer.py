@@ -13,7 +13,6 @@ from proxygen.errors import Refused
 from proxygen.progress import Progress
 from proxygen.sources.source import WHOLE, Piece, Sizing, Source, Split
 from proxygen.store import files
-from proxygen.store.background import Publisher
 from proxygen.store.dataset import (
     dataset_facts,
     default_shard_size,
@@ -22,7 +21,7 @@ from proxygen.store.dataset import (
     write_indexes,
 )
 from proxygen.store.folder import TIMM_INDEX, Folder
-from proxygen.store.parts import plan_spans, span
+from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_size
 from proxygen.store.receipts import Part
 from proxygen.store.records import Images, Integers
 
@@ -56,12 +55,13 @@ def convert(source: Source, sizing: Sizing, out: Path) -> Folder:
             facts=dataset_facts(split.shape, split.classes),
         )
         try:
-            _write_shards(folder, split, f"import {name}".strip())
+            shards, images_in = partial(_shards, folder, split), partial(span_size, folder)
+            receipts = fill(folder, Worker(), shards, images_in, title=f"import {name}".strip())
         except Refused:
             # Fixing the source changes its digest, so these shards could only be in the way.
             (parent or folder).discard()
             raise
-        write_indexes(folder, name or "train")
+        write_indexes(folder, receipts, name or "train")
     return parent or folder
 
 
@@ -69,21 +69,19 @@ def _is_indexed(folder: Folder) -> bool:
     return all((folder.path / name / TIMM_INDEX).exists() for name in folder.children or [""])
 
 
-def _write_shards(folder: Folder, split: Split, title: str) -> None:
-    missing = folder.missing()
-    if not missing:
-        return
-    start = int(span(folder, missing[0])[0])
-    pieces, pending = split.stream(start), list[Piece]()
-    with Progress(title, split.count, "images", done=start) as progress, Publisher(folder) as disk:
-        for index in range(missing[0], missing[-1] + 1):
-            numbers = span(folder, index)
-            shard, pending = _take(len(numbers), pending, pieces, progress)
-            disk.submit(index, partial(_encode, index, numbers, shard))
+def _shards(folder: Folder, split: Split, todo: list[int], progress: Progress) -> Parts:
+    pieces, pending = split.stream(int(span(folder, todo[0])[0])), list[Piece]()
+    for index in range(todo[0], todo[-1] + 1):
+        # A stream cannot skip the finished shards between missing ones.
+        numbers = span(folder, index)
+        shard, pending = _take(len(numbers), pending, pieces)
+        if index in todo:
+            progress.advance(len(numbers))
+            yield partial(_encode, index, numbers, shard)
 
 
 def _take(
-    count: int, held: list[Piece], pieces: Iterator[Piece], progress: Progress
+    count: int, held: list[Piece], pieces: Iterator[Piece]
 ) -> tuple[list[Piece], list[Piece]]:
     """Pieces that hold exactly `count` images, and what is left of the last one."""
     size = sum(len(piece.images.pixels) for piece in held)
@@ -93,7 +91,6 @@ def _take(
             raise Refused("The source changed while it was being read. Run the command again.")
         held.append(piece)
         size += len(piece.images.pixels)
-        progress.advance(len(piece.images.pixels))
     images, origins = held.pop()
     cut = len(images.pixels) - (size - count)
     used, left = (

@@ -7,20 +7,20 @@ import numpy as np
 import pyarrow as pa
 
 from proxygen.errors import Refused
-from proxygen.labelling.rule import KEPT, REASONS, FilterRule, tally
+from proxygen.labelling.rule import KEPT, REASONS, FilterRule, Tally
 from proxygen.labelling.scores import Labels
 from proxygen.progress import Progress, log
 from proxygen.settings.base import stage
 from proxygen.settings.data import Filter
 from proxygen.sources.loader import open_images
 from proxygen.store import files
-from proxygen.store.background import Publisher, prefetched
+from proxygen.store.background import prefetched
 from proxygen.store.dataset import Dataset, dataset_facts, shard_part, write_indexes
 from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
 from proxygen.store.inputs import is_present, keep_if_superseded
-from proxygen.store.parts import Worker
-from proxygen.store.receipts import Part
+from proxygen.store.parts import Parts, Worker, fill
+from proxygen.store.receipts import Part, Receipt
 from proxygen.store.records import Images, Layout
 from proxygen.tables import table
 
@@ -82,8 +82,8 @@ def filter(settings: Filter) -> Filtered | DryRun:
 
     dataset = _scored_images(labels)
     if settings.per_class:
-        shards = partial(map, labels.read, labels.shards)
-        rule = rule.with_quota(settings.per_class, labels.classes.count, shards)
+        scores = partial(map, labels.read, labels.shards)
+        rule = rule.with_quota(settings.per_class, labels.classes.count, scores)
     stride = Layout(dataset.shape, labelled=True).stride
     require_space(settings.out, _count_kept(labels, rule) * stride)
     fingerprint = {"labels": labels.folder.identity, **chosen, "per_class": settings.per_class}
@@ -96,15 +96,16 @@ def filter(settings: Filter) -> Filtered | DryRun:
         keep_if_superseded(earlier, plan)
     facts = dataset_facts(dataset.shape, labels.classes)
     folder = Folder.claim(settings.out, "filter", fingerprint, plan=plan, facts=facts)
-    todo = worker.todo(folder)
-    total = sum(labels.shards[index].rows for index in todo)
-    with Progress("filter", total, "images") as progress, Publisher(folder) as publisher:
+
+    def shards(todo: list[int], progress: Progress) -> Parts:
         parts = prefetched(partial(_filter_shard, dataset, labels, rule), todo)
         for index, part in zip(todo, parts, strict=True):
-            publisher.submit(index, part)
             progress.advance(labels.shards[index].rows)
-    write_indexes(folder)
-    return _summary(folder, labels)
+            yield part
+
+    finished = fill(folder, worker, shards, lambda index: labels.shards[index].rows)
+    write_indexes(folder, finished)
+    return _summary(folder, finished, labels)
 
 
 def _scored_images(labels: Labels) -> Dataset:
@@ -120,17 +121,14 @@ def _scored_images(labels: Labels) -> Dataset:
 
 
 def _count_kept(labels: Labels, rule: FilterRule) -> int:
-    counts = np.zeros(1 + len(REASONS), np.int64)
-    for shard in labels.shards:
-        counts += tally(rule.judge(labels.read(shard)), labels.classes.count).sum(axis=1)
-    kept, *dropped = counts.tolist()
-    if not kept:
-        causes = ", ".join(f"{n:,} for {why}" for why, n in zip(REASONS, dropped, strict=True) if n)
+    tally = Tally.of(map(rule.judge, map(labels.read, labels.shards)), labels.classes.count)
+    if not tally.kept:
+        causes = ", ".join(f"{n:,} for {why}" for why, n in tally.dropped.items() if n)
         raise Refused(
             f"This filter keeps nothing: it drops {causes}. "
             "Lower --min-confidence (--dry-run shows the counts), or use better models."
         )
-    return int(kept)
+    return tally.kept
 
 
 def _filter_shard(dataset: Dataset, labels: Labels, rule: FilterRule, index: int) -> Part:
@@ -145,25 +143,20 @@ def _filter_shard(dataset: Dataset, labels: Labels, rule: FilterRule, index: int
         scores.numbers[kept],
         Images(pixels, verdicts.labels[kept]),
         rows.append_column("dropped", reasons),
-        {"counts": tally(verdicts, labels.classes.count).tolist()},
+        Tally.of([verdicts], labels.classes.count).to_facts(),
     )
 
 
-def _summary(folder: Folder, labels: Labels) -> Filtered:
-    counts, finished = np.zeros((1 + len(REASONS), labels.classes.count), np.int64), 0
-    for receipt in folder.finished_parts():
-        counts, finished = counts + receipt.facts["counts"], finished + 1
+def _summary(folder: Folder, finished: list[Receipt], labels: Labels) -> Filtered:
+    tally = Tally.recorded(finished, labels.classes.count)
     by_class = {
         title: dict(zip(["kept", *REASONS], column, strict=True))
-        for title, column in zip(labels.classes.titles, counts.T.tolist(), strict=True)
+        for title, column in zip(labels.classes.titles, tally.counts.T.tolist(), strict=True)
     }
-    complete = finished == len(folder.plan)
+    complete = len(finished) == len(folder.plan)
     if complete and (empty := [title for title, row in by_class.items() if not row["kept"]]):
         log.warning(f"No image was kept for {len(empty):,} of the classes, such as {empty[0]!r}.")
-    kept, *dropped = counts.sum(axis=1).tolist()
-    return Filtered(
-        str(folder.path), kept, complete, dict(zip(REASONS, dropped, strict=True)), by_class
-    )
+    return Filtered(str(folder.path), tally.kept, complete, tally.dropped, by_class)
 
 
 def _dry_run(labels: Labels, rule: FilterRule, quota: int | None) -> DryRun:
@@ -171,7 +164,8 @@ def _dry_run(labels: Labels, rule: FilterRule, quota: int | None) -> DryRun:
     kept = np.zeros((len(thresholds), labels.classes.count), np.int64)
     for scores in map(labels.read, labels.shards):
         for counts, threshold in zip(kept, thresholds, strict=True):
-            counts += tally(replace(rule, min_confidence=threshold).judge(scores), len(counts))[0]
+            verdicts = replace(rule, min_confidence=threshold).judge(scores)
+            counts += Tally.of([verdicts], len(counts)).kept_by_class
     rows = [
         {
             "min_confidence": threshold,

@@ -18,12 +18,12 @@ from proxygen.progress import Progress, log
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Label
 from proxygen.sources.loader import open_images, open_real
-from proxygen.store.background import Publisher, prefetched
+from proxygen.store.background import prefetched
 from proxygen.store.classes import Classes
 from proxygen.store.dataset import Dataset, table_part
 from proxygen.store.folder import Folder
 from proxygen.store.inputs import link
-from proxygen.store.parts import Worker
+from proxygen.store.parts import Parts, Worker, fill
 from proxygen.store.records import Images, Integers
 from proxygen.store.splits import RealData
 
@@ -84,9 +84,8 @@ def label(settings: Label) -> Labelled:
             "classes": classes.to_json(),
         },
     )
-    todo = worker.todo(folder)
-    total = sum(dataset.shards[index].rows for index in todo)
-    with Progress("label", total, "images") as progress, Publisher(folder) as publisher:
+
+    def tables(todo: list[int], progress: Progress) -> Parts:
         shards = prefetched(partial(_read, dataset, classes), todo)
         for index, (numbers, (pixels, given)) in zip(todo, shards, strict=True):
             scores = Scores(
@@ -96,9 +95,9 @@ def label(settings: Label) -> Labelled:
                 novelty=detector.novelty(pixels) if detector else None,
                 realism=discriminator.realism(pixels) if discriminator else None,
             )
-            publisher.submit(index, table_part(index, scores.to_table()))
+            yield table_part(index, scores.to_table())
 
-    finished = folder.finished_parts()
+    finished = fill(folder, worker, tables, lambda index: dataset.shards[index].rows)
     count = sum(receipt.rows for receipt in finished)
     return Labelled(str(settings.out), count, len(finished) == len(plan), accuracies)
 

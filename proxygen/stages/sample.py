@@ -13,7 +13,6 @@ from proxygen.generators.sampling import Sampling
 from proxygen.progress import Progress
 from proxygen.settings.base import stage
 from proxygen.settings.inference import Sample
-from proxygen.store.background import Publisher
 from proxygen.store.dataset import (
     check_shard_size,
     dataset_facts,
@@ -23,7 +22,7 @@ from proxygen.store.dataset import (
 )
 from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
-from proxygen.store.parts import Worker, plan_spans, span, span_size
+from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_size
 from proxygen.store.records import Images, Layout
 
 # A UNet's memory for each pixel, against a ResNet-18's.
@@ -72,22 +71,19 @@ def sample(settings: Sample) -> Sampled:
         plan=plan_spans(settings.count, shard_size, Folder.find(settings.out)),
         facts=dataset_facts(shape, generator.classes),
     )
-    todo = worker.todo(folder)
-    if todo:
+
+    def shards(todo: list[int], progress: Progress) -> Parts:
         sampling = Sampling(generator, backend, SAMPLERS[settings.sampler], levels, settings.seed)
         largest = max(span_size(folder, index) for index in range(len(folder.plan)))
         batcher = Batcher(
             backend, settings.batch_size, pixels=shape.area, rows=largest, cost=_UNET_COST
         )
-        total = sum(span_size(folder, index) for index in todo)
-        with Progress("sample", total, "images") as progress, Publisher(folder) as publisher:
-            for index in todo:
-                numbers = span(folder, index)
-                pixels = batcher.collect(sampling.draw, numbers, progress)
-                images = Images(pixels, sampling.labels(numbers))
-                publisher.submit(index, partial(shard_part, index, numbers, images))
+        for index in todo:
+            numbers = span(folder, index)
+            pixels = batcher.collect(sampling.draw, numbers, progress)
+            yield partial(shard_part, index, numbers, Images(pixels, sampling.labels(numbers)))
 
-    write_indexes(folder)
-    finished = folder.finished_parts()
+    finished = fill(folder, worker, shards, partial(span_size, folder))
+    write_indexes(folder, finished)
     count = sum(receipt.rows for receipt in finished)
     return Sampled(str(settings.out), count, len(finished) == len(folder.plan))

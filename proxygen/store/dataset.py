@@ -47,6 +47,11 @@ class Dataset:
         folder = Folder.open(path, "import", "sample", "filter")
         return cls(folder, folder.require_finished(shards), name or str(path))
 
+    @classmethod
+    def so_far(cls, folder: Folder) -> Self:
+        """What there is of a dataset that may be unfinished."""
+        return cls(folder, folder.finished_parts(), str(folder.path))
+
     def __len__(self) -> int:
         return sum(shard.rows for shard in self.shards)
 
@@ -146,9 +151,8 @@ def check_shard_size(shape: Shape, shard_size: int, count: int) -> None:
         raise Refused(f"That would make over {_MAX_SHARDS:,} shards. Raise --shard-size.")
 
 
-def write_indexes(folder: Folder, split: str = "train") -> None:
+def write_indexes(folder: Folder, receipts: list[Receipt], split: str = "train") -> None:
     """List a complete dataset's shards where timm and Hugging Face `datasets` look for them."""
-    receipts = folder.finished_parts()
     if len(receipts) < len(folder.plan):
         return
     shards = [shard for shard in receipts if shard.rows]

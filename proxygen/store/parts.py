@@ -1,7 +1,9 @@
-"""Plans in which each part covers a span of image numbers."""
+"""A stage's parts: how they are cut, which fall to this worker, and the loop that fills them."""
 
 import os
 import re
+import time
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -9,9 +11,14 @@ from typing import Self
 import numpy as np
 
 from proxygen.errors import Refused
-from proxygen.progress import log
+from proxygen.progress import Progress, log
+from proxygen.store.background import Background
 from proxygen.store.folder import Folder
+from proxygen.store.receipts import Part, Receipt
 from proxygen.store.records import Integers
+
+# A function in place of a part has it encoded in the background too.
+Parts = Iterator[Part | Callable[[], Part]]
 
 
 def plan_spans(count: int, shard_size: int, earlier: Folder | None = None) -> list[str]:
@@ -51,6 +58,8 @@ def _bounds(entry: str) -> tuple[int, int]:
 
 @dataclass(frozen=True)
 class Worker:
+    """Workers share a disk and nothing else."""
+
     index: int = 0
     count: int = 1
 
@@ -94,3 +103,29 @@ class Worker:
         if self.count > 1:
             log.info(f"worker {self.index}/{self.count}: {len(share)} of {len(folder.plan)} shards")
         return [index for index in share if not folder.finished(index)]
+
+
+def fill(
+    folder: Folder,
+    worker: Worker,
+    produce: Callable[[list[int], Progress], Parts],
+    images_in: Callable[[int], int],
+    *,
+    title: str | None = None,
+) -> list[Receipt]:
+    """Make this worker's missing parts, and return the receipts of all that are then finished.
+
+    `produce` yields the parts of the given indexes in turn, and is not called if there are none.
+    Each is written while the next is computed.
+    """
+
+    def publish(index: int, part: Part | Callable[[], Part], seconds: float) -> None:
+        folder.publish(index, part() if callable(part) else part, seconds)
+
+    if todo := worker.todo(folder):
+        total, clock = sum(map(images_in, todo)), time.monotonic()
+        with Progress(title or folder.stage, total, "images") as progress, Background() as disk:
+            for index, part in zip(todo, produce(todo, progress), strict=True):
+                started, clock = clock, time.monotonic()
+                disk.submit(publish, index, part, clock - started)
+    return folder.finished_parts()
