@@ -13,7 +13,7 @@ import proxygen
 from benchmarks import baselines, inputs
 from benchmarks.harness import Case, both_interfaces, command_line
 from proxygen.classifiers.trained import new_classifier
-from proxygen.generators.ddpm import Generator
+from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import choose_levels
 from proxygen.noise import ImageNoise
 from proxygen.ranks import Ranks
@@ -46,7 +46,7 @@ def all_close(values, **tolerance):
 
 def sample(root, title="`sample`, CIFAR-10 DDPM", count=4096 if GPU else 16, flops=12.1e9, **unet):
     model = inputs.random_generator(root / "model", **unet)
-    generator = Generator.load(str(model))
+    generator = load_generator(str(model))
     channels, height, width = generator.shape
     noise = ImageNoise(0, torch.arange(count)).normal(height, width, channels)
     torch.save(noise.permute(0, 3, 1, 2).contiguous(), root / "noise.pt")

@@ -44,7 +44,7 @@ class Timing:
 
 
 def in_python(command, settings, out):
-    COMMANDS[command].function(**settings, out=out)
+    COMMANDS[command].load()(**settings, out=out)
 
 
 def command_line(command, settings, out=None):

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from proxygen.errors import Refused
+from proxygen.noise import derive_seed
 from proxygen.progress import Progress, log
 from proxygen.settings.common import Accelerated
 
@@ -170,6 +171,14 @@ def measuring() -> Iterator[None]:
 def own_random_state(device: torch.device) -> Iterator[None]:
     """Leave torch's global generators as the caller had them."""
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        yield
+
+
+@contextmanager
+def first_weights(seed: int) -> Iterator[None]:
+    """Networks that are built in this block start from weights that the seed alone decides."""
+    with torch.random.fork_rng([]):
+        torch.default_generator.manual_seed(derive_seed(seed, "weights"))
         yield
 
 

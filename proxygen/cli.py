@@ -50,21 +50,24 @@ def build_app() -> typer.Typer:
     )
     fit = typer.Typer(help="Train a generator or a labeller on real images.", **plain)
     app.add_typer(fit, name="fit")
-    app.command("run")(_callback(Run, lambda settings: run(**vars(settings))))
-    app.command("submit")(_callback(Submit, lambda settings: submit(**vars(settings))))
+    app.command("run")(_callback(Run, lambda: run))
+    app.command("submit")(_callback(Submit, lambda: submit))
     for name, command in COMMANDS.items():
         group = fit if name.startswith("fit ") else app
-        group.command(name.removeprefix("fit "))(_callback(command.settings, command.run))
+        group.command(name.removeprefix("fit "))(_callback(command.settings, command.load))
     return app
 
 
-def _callback(declared: type[Settings], perform: Callable[[Any], Any]) -> Callable[..., None]:
+def _callback(
+    declared: type[Settings], load: Callable[[], Callable[..., Any]]
+) -> Callable[..., None]:
     def callback(as_json: bool, **values: Any) -> None:
         given = {name: value for name, value in values.items() if value not in (None, [], ())}
         try:
+            declared(**given)  # bad settings are refused before torch loads
             # Standard output is for the result alone, whatever a library prints.
             with redirect_stdout(sys.stderr):
-                result = perform(declared(**given))
+                result = load()(**given)
         except Exception as error:
             _exit_on(error, as_json)
         if os.environ.get("RANK", "0") == "0":

@@ -1,12 +1,20 @@
-"""The commands that are stages: each one's settings, and its function, imported on demand."""
+"""The commands that are stages, and how keywords become the settings that each runs with."""
 
+import functools
 import importlib
+import inspect
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, ParamSpec, TypeVar
 
+from proxygen.progress import log
 from proxygen.settings import data, inference, training
-from proxygen.settings.base import Settings
+from proxygen.settings.base import Settings, flag
+from proxygen.store.folder import Folder
+
+Arguments = ParamSpec("Arguments")
+Declared = TypeVar("Declared", bound=Settings)
+Result = TypeVar("Result")
 
 
 @dataclass(frozen=True)
@@ -14,13 +22,9 @@ class Command:
     settings: type[Settings]
     function_name: str  # also that of its module in `stages`
 
-    @property
-    def function(self) -> Callable[..., Any]:
+    def load(self) -> Callable[..., Any]:
         module = importlib.import_module(f"proxygen.stages.{self.function_name}")
         return getattr(module, self.function_name)
-
-    def run(self, settings: Settings) -> Any:
-        return self.function(**vars(settings))
 
 
 COMMANDS = {
@@ -39,3 +43,42 @@ COMMANDS = {
     "status": Command(data.Status, "status"),
     "verify": Command(data.Verify, "verify"),
 }
+
+
+def started_with(settings: Settings) -> dict[str, Any]:
+    """The recorded values of the folder that these settings write, if their command started it."""
+    out = getattr(settings, "out", None)
+    folder = Folder.find(out) if out else None
+    command = folder and COMMANDS.get(folder.stage)
+    if folder and command and isinstance(settings, command.settings):
+        return settings.from_fingerprint(folder.fingerprint)
+    return {}
+
+
+def stage(
+    declared: Callable[Arguments, Declared],
+) -> Callable[[Callable[[Declared], Result]], Callable[Arguments, Result]]:
+    """Turn a function of a Settings object into a function of its keywords, with their types.
+
+    A setting that is left open takes the value that its folder was started with.
+    """
+
+    def decorate(run: Callable[[Declared], Result]) -> Callable[Arguments, Result]:
+        def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
+            settings = declared(*args, **keywords)
+            started = started_with(settings)
+            left_open = [name for name in started if keywords.get(name) is None]
+            resumed = replace(settings, **{name: started[name] for name in left_open})
+            for name in left_open:
+                if getattr(settings, name) not in (None, (), getattr(resumed, name)):
+                    log.info(f"Going on with {flag(name)} {started[name]}, as this folder began.")
+            return run(resumed)
+
+        functools.update_wrapper(call, run)
+        call.__doc__ = declared.__doc__
+        vars(call)["__signature__"] = inspect.signature(declared).replace(
+            return_annotation=inspect.signature(run).return_annotation
+        )
+        return call
+
+    return decorate

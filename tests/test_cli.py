@@ -33,7 +33,7 @@ def test_unclear_counts(text):
 
 def test_each_command_is_a_python_function():
     for command in COMMANDS.values():
-        assert getattr(proxygen, command.function_name) is command.function
+        assert getattr(proxygen, command.function_name) is command.load()
 
 
 def test_help_and_status_do_not_load_torch(samples):

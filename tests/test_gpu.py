@@ -8,7 +8,7 @@ from support import read_all, read_tables
 import proxygen
 from proxygen.noise import ImageNoise
 from proxygen.settings.training import METHODS
-from proxygen.training.loop import Loop
+from proxygen.training.step import Step
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU, and --gpu")
 
@@ -51,7 +51,7 @@ def test_training_gives_a_robust_model(compile, digits, tmp_path):
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_step_never_waits_for_the_gpu(method, digits, labellers, tmp_path, monkeypatch):
-    learn = Loop.learn_from
+    learn = Step.__call__
 
     def strictly(loop, batch):
         torch.cuda.set_sync_debug_mode("error" if loop.state.step > 1 else "default")
@@ -60,7 +60,7 @@ def test_a_step_never_waits_for_the_gpu(method, digits, labellers, tmp_path, mon
         finally:
             torch.cuda.set_sync_debug_mode("default")
 
-    monkeypatch.setattr(Loop, "learn_from", strictly)
+    monkeypatch.setattr(Step, "__call__", strictly)
     frozen = labellers if method == "ensemble" else []
     result = proxygen.train(
         real=digits, arch="wrn-10-1", method=method, frozen=frozen, steps=16, crop=1, out=tmp_path

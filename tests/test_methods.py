@@ -20,7 +20,7 @@ from proxygen.ranks import Ranks
 from proxygen.settings.training import METHODS
 from proxygen.store.classes import Classes
 from proxygen.store.records import Shape
-from proxygen.training.loop import Loop
+from proxygen.training.step import Step
 
 EPS, STEPS, N, CLASSES = 0.1, 4, 8, 4
 # Four real images with γ = 0.3, and four synthetic ones.
@@ -322,9 +322,9 @@ def test_resumes_exactly(name, tmp_path, digits, proxy, labellers, monkeypatch):
     proxygen.train(**settings, out=tmp_path / "straight")
 
     with monkeypatch.context() as patch:
-        learn = Loop.learn_from
+        learn = Step.__call__
         patch.setattr(
-            Loop, "learn_from", lambda loop, b: learn(loop, b) if loop.state.step < 16 else 1 / 0
+            Step, "__call__", lambda loop, b: learn(loop, b) if loop.state.step < 16 else 1 / 0
         )
         with pytest.raises(ZeroDivisionError):
             proxygen.train(**settings, out=tmp_path / "resumed")

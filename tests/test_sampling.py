@@ -18,13 +18,14 @@ from support import everything, outputs, read_all, save_generator
 import proxygen
 from proxygen.backend import Backend, Batcher
 from proxygen.errors import Refused
-from proxygen.generators.ddpm import Generator
-from proxygen.generators.samplers import SAMPLERS, Level, choose_levels
-from proxygen.generators.sampling import NetworkDenoiser
+from proxygen.generators.ddpm import DDPM, NetworkDenoiser
+from proxygen.generators.generator import Level
+from proxygen.generators.loading import load_generator
+from proxygen.generators.samplers import SAMPLERS, choose_levels
 from proxygen.generators.unet import for_sampling
 from proxygen.noise import ImageNoise, philox
 
-SIGMAS = Generator(None, DDPMScheduler()).sigmas
+SIGMAS = DDPM(torch.nn.Module(), DDPMScheduler()).sigmas
 MEAN, SPREAD = 0.2, 0.4
 
 
@@ -132,7 +133,7 @@ def test_noise_is_normal_and_each_images_own():
 
 @pytest.mark.parametrize("options", [{}, {"upsample_type": "resnet", "downsample_type": "resnet"}])
 def test_the_fast_network_equals_the_plain_one(options, tmp_path):
-    unet = Generator.load(str(save_generator(tmp_path, **options))).unet
+    unet = load_generator(str(save_generator(tmp_path, **options))).unet
     fast = Backend(torch.device("cpu")).prepare(for_sampling(copy.deepcopy(unet)))
     x, timesteps = torch.randn(3, 1, 8, 8), torch.full((3,), 500)
     torch.testing.assert_close(
@@ -187,7 +188,7 @@ def test_a_larger_count_does_only_the_new_part(tmp_path, generator, labellers):
 
 def test_other_settings_are_refused_by_name(samples, generator):
     before = everything(samples)
-    with pytest.raises(Refused, match=r"(?s)steps: 3 there, 4 now.*seed: 0 there, 1 now"):
+    with pytest.raises(Refused, match=r"(?s)seed: 0 there, 1 now.*steps: 3 there, 4 now"):
         proxygen.sample(model=generator, count=250, steps=4, seed=1, out=samples)
     assert everything(samples) == before
 
@@ -268,7 +269,7 @@ def test_a_fitted_conditional_generator_draws_its_classes(tmp_path, digits, labe
 def test_the_published_ddpm_gives_images_not_static(tmp_path):
     """Real CIFAR-10's neighbouring pixels differ by 0.053 on average, and static's by 0.133."""
     try:
-        model = Generator.load("google/ddpm-cifar10-32")
+        model = load_generator("google/ddpm-cifar10-32")
     except Refused as refusal:
         pytest.skip(str(refusal))
     assert model.scheduler.config.variance_type == "fixed_large"

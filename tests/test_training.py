@@ -27,8 +27,8 @@ from proxygen.store.reader import Reader
 from proxygen.store.records import Shape
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Augmentation, Batches, Mixture, epoch_order
-from proxygen.training.loop import Loop
 from proxygen.training.optimiser import Average
+from proxygen.training.step import Step
 
 CPU = Backend(torch.device("cpu"))
 CIFAR = Shape(3, 32, 32)
@@ -92,7 +92,7 @@ def test_a_step_never_reads_from_the_device(name):
     rows = torch.zeros(4, dtype=torch.long, device="meta")
     images, weights = learner.zeros(4, *CIFAR), learner.zeros(4)
     batch = Batch(images, rows, weights, rows, 4, torch.Generator(), Ranks())
-    batch = replace(batch, images=Augmentation(4, True, synthetic=False).apply(batch))
+    batch = replace(batch, images=Augmentation(4, True, augment_synthetic=False).apply(batch))
     method = load_method(name, {})
     method.start(learner)
     learner.state.get("strength", torch.zeros(())).fill_(2)
@@ -101,11 +101,11 @@ def test_a_step_never_reads_from_the_device(name):
 
 
 def test_the_networks_compile_without_graph_breaks(generator):
-    from proxygen.generators.ddpm import Generator
+    from proxygen.generators.loading import load_generator
     from proxygen.generators.unet import for_sampling
 
     model = new_classifier("wrn-10-1", CIFAR, Classes(10), None)
-    unet = for_sampling(Generator.load(str(generator)).unet)
+    unet = for_sampling(load_generator(str(generator)).unet)
     for module, inputs in [
         (model, [torch.rand(2, *CIFAR)]),
         (unet, [torch.rand(2, 1, 8, 8), torch.full((2,), 5), None]),
@@ -139,7 +139,7 @@ def test_augmentation_gives_every_shift_and_mirror_and_nothing_else(flip):
     batch = Batch(
         image.expand(count, -1, -1, -1), None, None, rows, count, torch.Generator(), Ranks()
     )
-    result = Augmentation(1, flip, synthetic=False).apply(batch)
+    result = Augmentation(1, flip, augment_synthetic=False).apply(batch)
     padded = torch.nn.functional.pad(image, [1] * 4)
     crops = torch.stack([padded[:, y : y + 5, x : x + 6] for y in range(3) for x in range(3)])
     expected = torch.cat([crops, crops.flip(3)]) if flip else crops
@@ -175,9 +175,9 @@ def test_the_logs_hold_the_validations_that_chose_the_model(robust):
 
 def interrupt(monkeypatch, step, **settings):
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        learn = Loop.learn_from
+        learn = Step.__call__
         patch.setattr(
-            Loop, "learn_from", lambda loop, b: learn(loop, b) if loop.state.step < step else 1 / 0
+            Step, "__call__", lambda loop, b: learn(loop, b) if loop.state.step < step else 1 / 0
         )
         proxygen.train(**settings)
 

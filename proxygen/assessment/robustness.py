@@ -17,7 +17,7 @@ from proxygen.settings.common import Norm
 from proxygen.sources.loader import open_images
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
-from proxygen.store.inputs import follow, is_present, started_with
+from proxygen.store.inputs import follow, is_present, synthetic_as_started
 from proxygen.store.reader import Reader
 from proxygen.store.records import Images
 from proxygen.store.splits import RealData, Subset, copies
@@ -60,7 +60,10 @@ def _trained_on(model: str, like: Dataset) -> Subset | None:
     references = [follow(folder.path, recorded) for recorded in folder.facts["synthetic"]]
     datasets = []
     for reference, dataset, digest in zip(
-        references, started_with(folder, references), folder.fingerprint["synthetic"], strict=True
+        references,
+        synthetic_as_started(folder, references),
+        folder.fingerprint["synthetic"],
+        strict=True,
     ):
         if dataset is None and is_present(reference):
             dataset = open_images(reference)

@@ -58,7 +58,7 @@ def _timm_network(name: str, shape: Shape, classes: int) -> tuple[nn.Module, lis
     return network, [side * enlargement for side in shape[1:]]
 
 
-def to_files(
+def to_model_files(
     model: Classifier, best: dict[str, Tensor], last: dict[str, Tensor]
 ) -> dict[str, bytes]:
     return {

@@ -62,19 +62,19 @@ class Evaluation:
     def run(
         self,
         stage: str,
-        fingerprint: Mapping[str, Any],
+        derived: Mapping[str, Any],
         measure: Measure,
     ) -> pa.Table | None:
         """All images' columns from `measure`, or None while other workers' shards are missing."""
         settings = self.settings
         tested = self.data.test_dataset or self.data.dataset
-        inputs = {"model": self._model_digest, "data": tested.digest, "seed": settings.seed}
+        fingerprint = settings.fingerprint(model=self._model_digest, data=tested.digest, **derived)
         with ExitStack() as stack:
             out = settings.out or Path(stack.enter_context(TemporaryDirectory()))
             folder = Folder.claim(
                 out,
                 stage,
-                {**inputs, **fingerprint},
+                fingerprint,
                 plan=plan_spans(self.count, settings.shard_size, Folder.find(out)),
                 facts={"classes": self.classes.to_json()},
             )

@@ -1,1 +1,1 @@
-"""Pixel-space diffusion models: loading, sampling and training them."""
+"""Diffusion models behind one interface, and the samplers that draw from them."""

@@ -1,78 +1,78 @@
-"""A diffusion model in diffusers layout: reading one, and writing one."""
+"""Pixel-space DDPMs (Ho et al. 2020): a diffusers UNet with a schedule of betas."""
 
 import json
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, TypeVar
 
 import numpy as np
 import safetensors.torch
 import torch
 from diffusers import DDPMScheduler, UNet2DModel
 from numpy.typing import NDArray
-from safetensors import SafetensorError
+from torch import Tensor, nn
 
-from proxygen import hub
-from proxygen.backend import weights_digest
-from proxygen.errors import Refused
+from proxygen.backend import Network, weights_digest
+from proxygen.generators.generator import Denoiser, Generator, Level
+from proxygen.generators.unet import PlainUNet, for_sampling
 from proxygen.store import files
 from proxygen.store.classes import Classes
-from proxygen.store.folder import Folder
 from proxygen.store.records import Shape
 
 _WEIGHTS = "diffusion_pytorch_model.safetensors"
-_PREDICTIONS = ("epsilon", "v_prediction", "sample")
-_CLASS_NAMES = "classes.json"
+CLASS_NAMES = "classes.json"
 # What a scheduler says about the model, as opposed to a way of sampling it.
-_PROCESS_KEYS = (
+PROCESS_KEYS = (
     *("num_train_timesteps", "beta_start", "beta_end", "beta_schedule", "trained_betas"),
     *("prediction_type", "variance_type", "clip_sample", "clip_sample_range"),
     "rescale_betas_zero_snr",
 )
+_WIDTH_MULTIPLES = (1, 2, 2, 2, 4, 4)
+_SMALLEST_SIDE = 4
+
+Sigma = TypeVar("Sigma", float, Tensor)
+
+
+def scalings(prediction: str, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
+    """c_in, c_skip and c_out, such that the clean image is c_skip·x + c_out·network(c_in·x)."""
+    c_in, one = (1 + sigma**2) ** -0.5, sigma**0
+    if prediction == "epsilon":
+        return c_in, one, -sigma
+    if prediction == "v_prediction":
+        return c_in, c_in**2, -sigma * c_in
+    return c_in, 0 * one, one
 
 
 @dataclass(frozen=True)
-class Generator:
-    unet: UNet2DModel
-    scheduler: DDPMScheduler
-    class_names: list[str] | None = None
+class NetworkDenoiser:
+    network: Network
+    prediction: str
+    clip: float | None
+    variance_share: float  # unless the network gives its own
+    labels: Tensor | None = None
 
-    @classmethod
-    def load(cls, reference: str, **overrides: Any) -> Self:
-        """Load a Hub id or a folder. `overrides` replace entries of the UNet's configuration."""
-        root = locate(reference)
-        unet_folder, unet_config = _config(root, "unet", "config.json")
-        _, scheduler_config = _config(root, "scheduler", "scheduler_config.json")
-        _require_pixel_ddpm(reference, root, unet_config, scheduler_config)
-        if not any(unet_folder.glob("*.safetensors")):
-            raise Refused(
-                f"{reference} has no safetensors weights, and proxygen loads no pickle. "
-                "Load it with diffusers and call save_pretrained."
-            )
-        try:
-            unet, report = UNet2DModel.from_pretrained(
-                unet_folder,
-                use_safetensors=True,
-                low_cpu_mem_usage=False,
-                output_loading_info=True,
-                **overrides,
-            )
-            process = {
-                key: scheduler_config[key]
-                for key in _PROCESS_KEYS
-                if scheduler_config.get(key) is not None
-            }
-            scheduler = DDPMScheduler(**process)
-        except (OSError, ValueError, RuntimeError, SafetensorError) as error:
-            raise Refused(f"Cannot load {reference}: {error}") from None
-        if report["missing_keys"]:
-            raise Refused(
-                f"{reference} lacks weights, such as {sorted(report['missing_keys'])[0]}."
-            )
-        names = root / _CLASS_NAMES
-        return cls(
-            unet.float(), scheduler, json.loads(names.read_bytes()) if names.exists() else None
-        )
+    def __call__(self, x: Tensor, level: Level) -> Tensor:
+        return self.with_variance(x, level)[0]
+
+    def with_variance(self, x: Tensor, level: Level) -> tuple[Tensor, Tensor | float]:
+        c_in, c_skip, c_out = scalings(self.prediction, level.sigma)
+        timesteps = torch.full((len(x),), level.timestep, device=x.device)
+        output = self.network(c_in * x, timesteps, self.labels)
+        clean, variance = c_skip * x + c_out * output[:, : x.shape[1]], output[:, x.shape[1] :]
+        if self.clip:
+            # Clipping would turn an overflow into a plausible pixel.
+            clean = clean.clamp(-self.clip, self.clip).where(clean.isfinite(), torch.nan)
+        return clean, (variance + 1) / 2 if variance.shape[1] else self.variance_share
+
+
+class DDPM(Generator):
+    def __init__(
+        self, unet: UNet2DModel, scheduler: DDPMScheduler, class_names: list[str] | None = None
+    ) -> None:
+        self.module = self.unet = unet
+        self.scheduler, self.class_names = scheduler, class_names
+        self._prediction = scheduler.config.prediction_type
+        # As a buffer it moves to the device with the network.
+        unet.register_buffer("training_sigmas", torch.tensor(self.sigmas).float(), persistent=False)
 
     @property
     def shape(self) -> Shape:
@@ -83,27 +83,42 @@ class Generator:
 
     @property
     def classes(self) -> Classes | None:
-        """What the model is conditioned on, if anything."""
         count = self.unet.config.num_class_embeds
         return Classes.from_json(count and (self.class_names or count))
 
     @property
-    def learns_variance(self) -> bool:
-        return bool(self.unet.config.out_channels == 2 * self.unet.config.in_channels)
-
-    @property
     def sigmas(self) -> NDArray[np.float64]:
-        """The noise level of each timestep."""
         # A schedule that ends with no signal at all would have an infinite last level.
         signal = np.cumprod(1 - self.scheduler.betas.double().numpy()).clip(min=2**-32)
         return np.sqrt((1 - signal) / signal)
 
     def digest(self) -> str:
-        """Stands for the weights and the noise process."""
         return files.digest([weights_digest(self.unet), self._process(), self.class_names])
 
     def _process(self) -> dict[str, Any]:
-        return {key: self.scheduler.config[key] for key in _PROCESS_KEYS}
+        return {key: self.scheduler.config[key] for key in PROCESS_KEYS}
+
+    def network(self, *, training: bool) -> nn.Module:
+        return PlainUNet(self.unet) if training else for_sampling(self.unet)
+
+    def denoiser(self, network: Network, labels: Tensor | None, steps: int) -> Denoiser:
+        process = self.scheduler.config
+        # The upper bound is right only for single steps. Over longer ones it leaves static.
+        large = "large" in process.variance_type and steps == process.num_train_timesteps
+        clip = process.clip_sample_range if process.clip_sample else None
+        return NetworkDenoiser(network, process.prediction_type, clip, float(large), labels)
+
+    def loss(
+        self, network: Network, clean: Tensor, noise: Tensor, times: Tensor, labels: Tensor | None
+    ) -> Tensor:
+        sigmas: Tensor = self.unet.training_sigmas
+        timesteps = (times * len(sigmas)).long().clamp_max(len(sigmas) - 1)
+        sigma = sigmas[timesteps].view(-1, 1, 1, 1)
+        c_in, c_skip, c_out = scalings(self._prediction, sigma)
+        x = clean + sigma * noise
+        # A learned variance, in the further channels, is left as it is.
+        output = network(c_in * x, timesteps, labels)[:, : clean.shape[1]]
+        return (output - (clean - c_skip * x) / c_out).square().mean(dim=(1, 2, 3))
 
     def to_files(self, weights: dict[str, torch.Tensor]) -> dict[str, bytes]:
         """The folder that `DDPMPipeline.save_pretrained` would write, with these weights."""
@@ -114,7 +129,7 @@ class Generator:
         }
         unet = json.loads(self.unet.to_json_string())
         unet.pop("_name_or_path", None)
-        names = {_CLASS_NAMES: files.to_json(self.class_names)} if self.class_names else {}
+        names = {CLASS_NAMES: files.to_json(self.class_names)} if self.class_names else {}
         return names | {
             "model_index.json": files.to_json(index),
             "scheduler/scheduler_config.json": self.scheduler.to_json_string().encode(),
@@ -123,54 +138,7 @@ class Generator:
         }
 
 
-def locate(reference: str) -> Path:
-    path = Path(reference)
-    if not path.exists():
-        if reference.startswith(("/", ".")) or reference.count("/") != 1 or path.parent.is_dir():
-            raise Refused(f"{path} does not exist. Give a diffusers folder or a Hub id.")
-        return hub.fetch(reference)
-    if Folder.find(path):
-        folder = Folder.open(path, "fit generator")
-        folder.require_intact(folder.require_finished()[0])
-    return path
-
-
-def _config(root: Path, component: str, name: str) -> tuple[Path, dict[str, Any]]:
-    """A saved pipeline has a subfolder for each component; older repositories are flat."""
-    for folder in (root / component, root):
-        if (folder / name).is_file():
-            try:
-                return folder, json.loads((folder / name).read_bytes())
-            except ValueError as error:
-                raise Refused(f"{folder / name} is not valid JSON: {error}.") from None
-    raise Refused(f"{root} has no {component}/{name}. Give a model in diffusers layout.")
-
-
-def _require_pixel_ddpm(
-    reference: str, root: Path, unet: dict[str, Any], scheduler: dict[str, Any]
-) -> None:
-    channels, prediction = unet.get("in_channels", 3), scheduler.get("prediction_type", "epsilon")
-    faults = {
-        "its network is not a UNet2DModel": unet.get("_class_name") != "UNet2DModel",
-        "it works on latents": (root / "vae").exists() or (root / "vqvae").exists(),
-        "its images have neither 1 nor 3 channels": channels not in (1, 3),
-        "its output does not fit its input": unet.get("out_channels", 3)
-        not in (channels, 2 * channels),
-        "its config has no sample_size": not unet.get("sample_size"),
-        "its classes are not an embedding table": unet.get("class_embed_type") is not None,
-        "its scheduler has no betas": not {"beta_schedule", "trained_betas"} & set(scheduler),
-        "it predicts neither noise, v nor the image": prediction not in _PREDICTIONS,
-    }
-    for fault, present in faults.items():
-        if present:
-            raise Refused(f"{reference} is not a pixel-space DDPM: {fault}.")
-
-
-_WIDTH_MULTIPLES = (1, 2, 2, 2, 4, 4)
-_SMALLEST_SIDE = 4
-
-
-def new_generator(shape: Shape, width: int, dropout: float) -> Generator:
+def new_generator(shape: Shape, width: int, dropout: float) -> DDPM:
     """A UNet with a level for each halving of the image, for v-prediction on cosine noise."""
     levels = 1
     while levels < len(_WIDTH_MULTIPLES) and all(
@@ -193,10 +161,10 @@ def new_generator(shape: Shape, width: int, dropout: float) -> Generator:
         dropout=dropout,
     )
     scheduler = DDPMScheduler(beta_schedule="squaredcos_cap_v2", prediction_type="v_prediction")
-    return Generator(unet, scheduler)
+    return DDPM(unet, scheduler)
 
 
-def conditioned(generator: Generator, classes: Classes) -> Generator:
+def conditioned(generator: DDPM, classes: Classes) -> DDPM:
     """Add an embedding for each class. They start at zero, so the model's output is unchanged."""
     unet = generator.unet
     unet.class_embedding = torch.nn.Embedding(
@@ -207,4 +175,4 @@ def conditioned(generator: Generator, classes: Classes) -> Generator:
     # diffusers leaves out of a saved config's meaning whatever it believes to be a default.
     defaults = set(unet.config.get("_use_default_values", ())) - {"num_class_embeds"}
     unet.register_to_config(_use_default_values=sorted(defaults))
-    return Generator(unet, generator.scheduler, list(classes.names) if classes.names else None)
+    return DDPM(unet, generator.scheduler, list(classes.names) if classes.names else None)

@@ -1,26 +1,21 @@
 """The samplers. Each takes pure noise at the first level to an image, with one evaluation a level.
 
-Levels are written as in Karras et al. 2022: a noisy image is x₀ + σ·noise, with x₀ in [-1, 1].
 A sampler's state is float32, and its coefficients are numbers, so it never waits for the device.
 """
 
 import math
 from collections.abc import Callable, Sequence
 from itertools import pairwise
-from typing import NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from proxygen.generators.generator import Denoiser, Level
+
 _KARRAS_RHO = 7
 # A cosine schedule reaches σ = 20,000, though nothing of the image is left above this.
 _KARRAS_MAX_SIGMA = 80
-
-
-class Level(NamedTuple):
-    timestep: int
-    sigma: float
 
 
 def choose_levels(sigmas: NDArray[np.float64], steps: int, spacing: str) -> list[Level]:
@@ -42,14 +37,6 @@ def choose_levels(sigmas: NDArray[np.float64], steps: int, spacing: str) -> list
     order = np.arange(steps)
     timesteps = np.minimum(np.maximum.accumulate(timesteps - order), last + 1 - steps) + order
     return [Level(int(timestep), float(sigmas[timestep])) for timestep in timesteps[::-1]]
-
-
-class Denoiser(Protocol):
-    def __call__(self, x: Tensor, level: Level) -> Tensor:
-        """The expected clean image."""
-
-    def with_variance(self, x: Tensor, level: Level) -> tuple[Tensor, Tensor | float]:
-        """The same, and where a step's log-variance lies from its lower bound (0) to its upper."""
 
 
 Noise = Callable[[], Tensor]

@@ -12,12 +12,15 @@ from proxygen.settings.training import METHODS
 from proxygen.store import files
 
 
-def load_method(name: str, options: Mapping[str, object]) -> Method:
+def load_method(
+    name: str, options: Mapping[str, object], earlier: Mapping[str, object] | None = None
+) -> Method:
+    """Options that are not given come from `earlier`, if it has them."""
     kind = _method_class(name)
     if options and not kind.names():
         raise Refused(f"--method {name} has no options. Leave out --option.")
     try:
-        return kind.from_mapping(options)
+        return kind.from_mapping({**kind.from_fingerprint(earlier or {}), **options})
     except Refused as refusal:
         raise Refused(f"In the options of --method {name}: {refusal}") from None
 

@@ -25,7 +25,7 @@ from proxygen.store.reader import Reader
 from proxygen.store.receipts import busy_seconds
 from proxygen.store.splits import Subset
 from proxygen.tables import table
-from proxygen.training.classifier import ROBUST_EPOCHS, with_classifier_defaults
+from proxygen.training.defaults import ROBUST_EPOCHS, with_classifier_defaults
 
 _TRAINING_STEPS = 20
 # Their cost depends on models that do not exist yet.

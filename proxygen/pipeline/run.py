@@ -5,14 +5,14 @@ import os
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from proxygen.commands import COMMANDS
+from proxygen.commands import COMMANDS, stage
 from proxygen.errors import Refused
 from proxygen.evaluation.intervals import with_interval
 from proxygen.pipeline.processes import process_count, run_in_processes
 from proxygen.pipeline.step import Step
 from proxygen.pipeline.toml_file import read_pipeline, run_arguments
 from proxygen.progress import log
-from proxygen.settings.base import stage, suggest
+from proxygen.settings.base import suggest
 from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
 from proxygen.store.folder import Folder
@@ -82,7 +82,7 @@ def run(settings: Run) -> "Ran | Projection":
             runner.perform(runner.as_planned(step))
         if step.kept:
             runner.top_up(step)
-    report = COMMANDS["report"].function(dir=settings.out).path
+    report = COMMANDS["report"].load()(dir=settings.out).path
     log.info(f"The report is in {report}")
     return Ran(str(settings.out), runner.results, runner.comparison(), report)
 

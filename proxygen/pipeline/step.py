@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 from proxygen.commands import COMMANDS
@@ -13,19 +14,23 @@ from proxygen.settings.pipelines import Resources
 class Step:
     name: str  # of its table and of its folder
     command: str
-    settings: Settings
+    values: dict[str, Any]  # those that are given; the others are left open
     resources: Resources
     needs: list[str]  # the stages whose folders it reads
     kept: int | None  # for a filter: sample until it keeps this many
+
+    @cached_property
+    def settings(self) -> Settings:
+        return COMMANDS[self.command].settings.from_mapping(self.values)
 
     def __getitem__(self, setting: str) -> Any:
         return getattr(self.settings, setting)
 
     def changed(self, **values: object) -> "Step":
-        return replace(self, settings=replace(self.settings, **values))
+        return replace(self, values=self.values | values)
 
     def run(self) -> Any:
-        return COMMANDS[self.command].run(self.settings)
+        return COMMANDS[self.command].load()(**self.values)
 
     def upstream(self, steps: Mapping[str, "Step"], command: str) -> "Step | None":
         """A stage of that command whose output leads to this one's."""

@@ -3,10 +3,11 @@
 import json
 import re
 import tomllib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from proxygen.commands import COMMANDS
+from proxygen.commands import COMMANDS, started_with
 from proxygen.errors import Refused
 from proxygen.pipeline.step import Step
 from proxygen.settings.base import suggest
@@ -44,15 +45,23 @@ def read_pipeline(settings: Pipelined) -> dict[str, Step]:
     known = sorted(
         {*_SHARED, *re.findall(r'"\$([\w-]+)"', json.dumps([tables, overrides], default=str))}
     )
+    given: dict[str, Table] = {
+        name: {key: table[key] for key in ("command", "like") if key in table}
+        for name, table in tables.items()
+    }
     for key, value in overrides.items():
         _override(top, tables, key, value)
+        _override(top, given, key, value)
     for key in sorted(top.keys() - set(known)):
         raise Refused(f"Unknown key {key!r} at the top of {source}. {suggest(key, known)}")
 
     resources, steps = tables.pop("resources"), dict[str, Step]()
     for name in tables:
         try:
-            steps[name] = _step(name, _inherited(tables, name), top, resources, steps, settings.out)
+            table = _inherited(tables, name)
+            # A shipped pipeline's values are ours, and may change between releases.
+            defaults = table.keys() - _inherited(given, name).keys() if source in shipped() else ()
+            steps[name] = _step(name, table, defaults, top, resources, steps, settings.out)
         except Refused as refusal:
             raise Refused(f"In [{name}] of {source}: {refusal}") from None
     if not steps:
@@ -129,8 +138,15 @@ def _inherited(tables: dict[str, Table], name: str) -> Table:
 
 
 def _step(
-    name: str, table: Table, top: Table, resources: Table, earlier: dict[str, Step], out: Path
+    name: str,
+    table: Table,
+    defaults: Iterable[str],
+    top: Table,
+    resources: Table,
+    earlier: dict[str, Step],
+    out: Path,
 ) -> Step:
+    """The keys in `defaults` give way to the values that the stage's folder was started with."""
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise Refused("A stage's name is its folder's. Use letters, digits, - and _ only.")
     command, own_resources = table.pop("command", None), table.pop("resources", {})
@@ -162,11 +178,13 @@ def _step(
     declared = COMMANDS[command].settings
     values = {key: top[key] for key in _SHARED if key in top and key in declared.names()}
     values |= {key: resolve(value) for key, value in table.items()}
-    settings = declared.from_mapping(values | {"out": out / name})
+    values["out"] = out / name
+    started = started_with(declared.from_mapping(values))
+    values |= {key: started[key] for key in defaults if key in started}
     step = Step(
         name,
         command,
-        settings,
+        values,
         Resources.from_mapping(resources | _plain_keys(own_resources)),
         needs,
         kept,

@@ -2,20 +2,19 @@
 
 import dataclasses
 import difflib
-import functools
-import inspect
 import operator
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import MISSING, Field
 from types import NoneType
-from typing import Any, ParamSpec, Self, TypeVar, dataclass_transform, get_args
+from typing import TYPE_CHECKING, Any, Self, TypeVar, dataclass_transform, get_args
 
 from proxygen.errors import Refused
 from proxygen.settings.parsing import parser_for
 
-Arguments = ParamSpec("Arguments")
-Declared = TypeVar("Declared")
-Result = TypeVar("Result")
+if TYPE_CHECKING:
+    from _typeshed import DataclassInstance
+
+Fields = TypeVar("Fields", bound="DataclassInstance")
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -25,9 +24,20 @@ _BOUNDS = {
 }
 
 
-def setting(help: str, *, default: Any = MISSING, positional: bool = False, **bounds: float) -> Any:
-    """Declare a setting. `bounds` are any of at_least, at_most, above and below."""
-    metadata = {"help": help, "positional": positional, "bounds": bounds}
+def setting(
+    help: str,
+    *,
+    default: Any = MISSING,
+    positional: bool = False,
+    recorded: bool = True,
+    **bounds: float,
+) -> Any:
+    """Declare a setting. `bounds` are any of at_least, at_most, above and below.
+
+    Its value goes into the fingerprint unless `recorded` is false. That is for settings that leave
+    the output's meaning alone, and for paths, whose contents the stage records as a digest.
+    """
+    metadata = {"help": help, "positional": positional, "recorded": recorded, "bounds": bounds}
     return dataclasses.field(default=default, metadata=metadata)
 
 
@@ -81,6 +91,26 @@ class Settings(Declaration):
         unset = {name: value for name, value in defaults.items() if getattr(self, name) is None}
         return dataclasses.replace(self, **unset)
 
+    def fingerprint(self, **derived: object) -> dict[str, Any]:
+        """What decides the output's meaning: the recorded settings, and the inputs' digests."""
+        return self.pick(*self._recorded_names()) | derived
+
+    @classmethod
+    def from_fingerprint(cls, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+        """The values that a folder with this fingerprint was started with."""
+        return {name: fingerprint[name] for name in cls._recorded_names() if name in fingerprint}
+
+    @classmethod
+    def _recorded_names(cls) -> list[str]:
+        return [
+            each.name for each in dataclasses.fields(cls) if each.metadata.get("recorded", True)
+        ]
+
+    def build(self, kind: type[Fields], **others: object) -> Fields:
+        """A dataclass whose fields are filled from the settings of the same names."""
+        shared = [each.name for each in dataclasses.fields(kind) if each.name in self.names()]
+        return kind(**self.pick(*shared) | others)
+
     def pick(self, *names: str) -> dict[str, Any]:
         return {name: getattr(self, name) for name in names}
 
@@ -100,22 +130,3 @@ def _parse(field: Field[Any], value: object) -> object:
         name = field.name.upper() if field.metadata.get("positional") else flag(field.name)
         raise Refused(f"{name} must be {expected}, not {value!r}.") from None
     return parsed
-
-
-def stage(
-    declared: Callable[Arguments, Declared],
-) -> Callable[[Callable[[Declared], Result]], Callable[Arguments, Result]]:
-    """Turn a function of a Settings object into a function of its keywords, with their types."""
-
-    def decorate(run: Callable[[Declared], Result]) -> Callable[Arguments, Result]:
-        def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
-            return run(declared(*args, **keywords))
-
-        functools.update_wrapper(call, run)
-        call.__doc__ = declared.__doc__
-        vars(call)["__signature__"] = inspect.signature(declared).replace(
-            return_annotation=inspect.signature(run).return_annotation
-        )
-        return call
-
-    return decorate

@@ -14,7 +14,7 @@ CLASSIFIER_HELP = "A folder that proxygen wrote, hf-hub:ID, local-dir:PATH or fi
 
 
 class WritesFolder(Settings):
-    out: Path = setting("The folder to write, or to finish.")
+    out: Path = setting("The folder to write, or to finish.", recorded=False)
 
 
 class Seeded(Settings):
@@ -26,25 +26,32 @@ class Sharded(Settings):
         "I/N: do the share of worker I of N, counting from 0. "
         "Default: from torchrun, a Slurm array or an Indexed Job.",
         default=None,
+        recorded=False,
     )
 
 
 class OnDevice(Settings):
-    device: str | None = setting("cpu, cuda or cuda:N. Default: a GPU if any.", default=None)
+    device: str | None = setting(
+        "cpu, cuda or cuda:N. Default: a GPU if any.", default=None, recorded=False
+    )
 
 
 class Accelerated(OnDevice):
     precision: Literal["float32", "float16", "bfloat16"] | None = setting(
-        "Arithmetic inside the networks. Default: half on a GPU, float32 on a CPU.", default=None
+        "Arithmetic inside the networks. Default: half on a GPU, float32 on a CPU.",
+        default=None,
+        recorded=False,
     )
     compile: bool | None = setting(
-        "Use torch.compile. Default: on a GPU, for a job long enough to repay it.", default=None
+        "Use torch.compile. Default: on a GPU, for a job long enough to repay it.",
+        default=None,
+        recorded=False,
     )
 
 
 class Batched(Settings):
     batch_size: int | None = setting(
-        "Images a pass. Default: sized to the device.", default=None, at_least=1
+        "Images a pass. Default: sized to the device.", default=None, at_least=1, recorded=False
     )
 
 

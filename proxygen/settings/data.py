@@ -11,7 +11,7 @@ from proxygen.settings.common import Sharded, WritesFolder
 class Import(WritesFolder):
     """Convert a dataset to WebDataset shards."""
 
-    source: str = setting("A dataset's name, or a path.", positional=True)
+    source: str = setting("A dataset's name, or a path.", positional=True, recorded=False)
     size: int | None = setting(
         "Resize and centre-crop to this many pixels a side.", default=None, at_least=4, at_most=1024
     )
@@ -26,7 +26,7 @@ class Import(WritesFolder):
 class Filter(Sharded):
     """Keep the images that the classifiers agree on with confidence."""
 
-    labels: Path = setting("A folder that `label` wrote.", positional=True)
+    labels: Path = setting("A folder that `label` wrote.", positional=True, recorded=False)
     min_confidence: float = setting("The confidence asked for.", default=0.9, at_least=0, at_most=1)
     confident: Literal["any", "all"] = setting(
         "Whether one classifier must reach it, or all.", default="any"
@@ -45,8 +45,10 @@ class Filter(Sharded):
     drop_copies: bool = setting(
         "Drop what `label --copies` found near a real image.", default=False
     )
-    dry_run: bool = setting("Write nothing, and count what each threshold keeps.", default=False)
-    out: Path | None = setting("The folder to write, or to finish.", default=None)
+    dry_run: bool = setting(
+        "Write nothing, and count what each threshold keeps.", default=False, recorded=False
+    )
+    out: Path | None = setting("The folder to write, or to finish.", default=None, recorded=False)
 
     def check(self) -> None:
         super().check()

@@ -1,8 +1,9 @@
 """Settings of the commands that run a finished network."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from proxygen.errors import Refused
 from proxygen.settings.base import setting
@@ -22,8 +23,10 @@ from proxygen.settings.common import (
 class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
     """Draw images from a diffusion model into WebDataset shards."""
 
-    model: str = setting("A Hub id, or a folder in diffusers layout.")
-    count: int = setting("Images in all. Raise it to extend a pool.", at_least=1, at_most=10**9)
+    model: str = setting("A Hub id, or a folder in diffusers layout.", recorded=False)
+    count: int = setting(
+        "Images in all. Raise it to extend a pool.", at_least=1, at_most=10**9, recorded=False
+    )
     sampler: Literal["unipc", "dpm++", "ddim", "ddpm"] = setting("The sampler.", default="unipc")
     steps: int | None = setting(
         "Evaluations an image. Default: 20; 50 for ddim; all of the model's for ddpm.",
@@ -34,20 +37,29 @@ class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
         "How the steps are spread over the noise levels.", default="quadratic"
     )
     shard_size: int | None = setting(
-        "Images a shard. Default: 10,000, or fewer if they are large.", default=None, at_least=1
+        "Images a shard. Default: 10,000, or fewer if they are large.",
+        default=None,
+        at_least=1,
+        recorded=False,
     )
 
 
 class Label(Sharded, Accelerated, Batched, WritesFolder):
     """Score images with one or more classifiers."""
 
-    images: str = setting("Samples, or any form that `import` reads.", positional=True)
-    classifier: Sequence[str] = setting(f"{CLASSIFIER_HELP} Give it once for each.")
-    data: str | None = setting("Real images on which to check each classifier first.", default=None)
+    images: str = setting(
+        "Samples, or any form that `import` reads.", positional=True, recorded=False
+    )
+    classifier: Sequence[str] = setting(f"{CLASSIFIER_HELP} Give it once for each.", recorded=False)
+    data: str | None = setting(
+        "Real images on which to check each classifier first.", default=None, recorded=False
+    )
 
     copies: bool = setting("Also measure how near each image is to one in --data.", default=False)
     discriminator: str | None = setting(
-        "Also score realism, with a discriminator that `assess` trained.", default=None
+        "Also score realism, with a discriminator that `assess` trained.",
+        default=None,
+        recorded=False,
     )
 
     def check(self) -> None:
@@ -57,32 +69,50 @@ class Label(Sharded, Accelerated, Batched, WritesFolder):
         if self.copies and not self.data:
             raise Refused("--copies needs the real images. Give --data.")
 
+    @classmethod
+    def from_fingerprint(cls, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+        # The real images' digest stands for it.
+        return super().from_fingerprint(fingerprint) | {"copies": bool(fingerprint["copies"])}
+
 
 class Assess(OnDevice, Seeded, WritesFolder):
     """Measure how close synthetic images are to real ones, and whether they copy them."""
 
-    proxy: str = setting("Synthetic images, in any form that `import` reads.", positional=True)
-    real: str = setting(DATA_HELP)
-    model: str | None = setting("A classifier whose robustness to break down.", default=None)
+    proxy: str = setting(
+        "Synthetic images, in any form that `import` reads.", positional=True, recorded=False
+    )
+    real: str = setting(DATA_HELP, recorded=False)
+    model: str | None = setting(
+        "A classifier whose robustness to break down.", default=None, recorded=False
+    )
     norm: Norm | None = setting("Default: the model's, or linf.", default=None)
     features: str | None = setting(
         "The classifier whose features to compare. Default: a small one, trained here.",
         default=None,
+        recorded=False,
     )
     count: int = setting(
         "The most images of each kind to use.", default=2000, at_least=20, at_most=20_000
     )
     steps: int = setting("Training steps of each discriminator.", default=300, at_least=1)
     fid: bool = setting("Also measure standard FID, with torch-fidelity.", default=False)
-    fid_weights: Path | None = setting("Its Inception weights, if not downloaded.", default=None)
+    fid_weights: Path | None = setting(
+        "Its Inception weights, if not downloaded.", default=None, recorded=False
+    )
 
 
 class Testing(Sharded, OnDevice, Batched, Seeded):
-    model: str = setting(CLASSIFIER_HELP, positional=True)
-    data: str = setting(DATA_HELP)
-    count: int | None = setting("Test images. Default: all.", default=None, at_least=1)
-    out: Path | None = setting("A folder for per-image results, and for resuming.", default=None)
-    shard_size: int = setting("Images whose results are saved together.", default=500, at_least=1)
+    model: str = setting(CLASSIFIER_HELP, positional=True, recorded=False)
+    data: str = setting(DATA_HELP, recorded=False)
+    count: int | None = setting(
+        "Test images. Default: all.", default=None, at_least=1, recorded=False
+    )
+    out: Path | None = setting(
+        "A folder for per-image results, and for resuming.", default=None, recorded=False
+    )
+    shard_size: int = setting(
+        "Images whose results are saved together.", default=500, at_least=1, recorded=False
+    )
 
 
 class Evaluate(Testing):
@@ -97,9 +127,23 @@ class Evaluate(Testing):
         default=None,
         at_least=0,
     )
-    attack_steps: int = setting("Steps of pgd and ifgsm.", default=50, at_least=1)
-    restarts: int = setting("Random starts of pgd.", default=1, at_least=1)
+    attack_steps: int = setting("Steps of pgd and ifgsm.", default=50, at_least=1, recorded=False)
+    restarts: int = setting("Random starts of pgd.", default=1, at_least=1, recorded=False)
     curve: Sequence[float] = setting("Another radius to measure. May be repeated.", default=())
+
+    @classmethod
+    def from_fingerprint(cls, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+        """The suite's name, such as "pgd-50 × 3", holds the settings that matter to it."""
+        name = re.match(
+            r"(?P<attack>\w+)(-(?P<attack_steps>\d+))?( × (?P<restarts>\d+))?",
+            fingerprint["attack"],
+        )
+        assert name
+        return super().from_fingerprint(fingerprint) | {
+            key: value if key == "attack" else int(value)
+            for key, value in name.groupdict().items()
+            if value
+        }
 
 
 class Certify(Testing):

@@ -1,7 +1,7 @@
 """Settings of the commands that train. Those left at None are chosen from the data."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Any, Literal
 
 from proxygen.errors import Refused
 from proxygen.settings.base import setting
@@ -37,6 +37,7 @@ class Training(Accelerated, Seeded, WritesFolder):
         "Steps between checkpoints, of which there is also one every five minutes.",
         default=None,
         at_least=1,
+        recorded=False,
     )
 
     def check(self) -> None:
@@ -48,8 +49,10 @@ class Training(Accelerated, Seeded, WritesFolder):
 class FitGenerator(Training):
     """Train a diffusion model on real images."""
 
-    data: str = setting(DATA_HELP)
-    init: str | None = setting("Start from this Hub id or diffusers folder.", default=None)
+    data: str = setting(DATA_HELP, recorded=False)
+    init: str | None = setting(
+        "Start from this Hub id or diffusers folder.", default=None, recorded=False
+    )
     conditional: bool = setting("Condition on the class.", default=False)
     width: int | None = setting(
         "Channels of a new UNet's first level, a multiple of 8.", default=None, at_least=8
@@ -87,14 +90,16 @@ class ClassifierTraining(Training):
 class FitClassifier(ClassifierTraining):
     """Train a labeller on real images."""
 
-    data: str = setting(DATA_HELP)
+    data: str = setting(DATA_HELP, recorded=False)
 
 
 class Train(ClassifierTraining):
     """Train a robust classifier on real and synthetic images."""
 
-    real: str = setting(DATA_HELP)
-    synthetic: Sequence[str] = setting("Labelled synthetic images. May be repeated.", default=())
+    real: str = setting(DATA_HELP, recorded=False)
+    synthetic: Sequence[str] = setting(
+        "Labelled synthetic images. May be repeated.", default=(), recorded=False
+    )
     synthetic_fraction: float = setting(
         "Their share of each batch.", default=0.5, at_least=0, at_most=1
     )
@@ -107,9 +112,13 @@ class Train(ClassifierTraining):
     augment_synthetic: bool = setting("Crop and flip synthetic images too.", default=True)
     method: str = setting(f"{', '.join(METHODS)}, or file.py:Class.", default="pgd")
     option: Mapping[str, object] | None = setting(
-        "KEY=VALUE: one of the method's own settings. May be repeated.", default=None
+        "KEY=VALUE: one of the method's own settings. May be repeated.",
+        default=None,
+        recorded=False,
     )
-    frozen: Sequence[str] = setting("A source model for `ensemble`. May be repeated.", default=())
+    frozen: Sequence[str] = setting(
+        "A source model for `ensemble`. May be repeated.", default=(), recorded=False
+    )
     norm: Norm = setting("The threat model's norm.", default="linf")
     eps: float | None = setting(
         "Its radius, in pixels scaled to [0, 1]. Default: 8/255 for linf, 0.5 for l2.",
@@ -128,3 +137,10 @@ class Train(ClassifierTraining):
         super().check()
         if self.eps:
             check_eps(self.norm, self.eps)
+
+    @classmethod
+    def from_fingerprint(cls, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+        values = super().from_fingerprint(fingerprint)
+        if " in " in values["method"]:
+            del values["method"]  # a digest of a user's file, from which no path follows
+        return values

@@ -1,1 +1,1 @@
-"""One file a command. No stage imports another."""
+"""One file a command, which reads from top to bottom as the job. No stage imports another."""

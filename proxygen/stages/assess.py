@@ -16,10 +16,10 @@ from proxygen.assessment.wasserstein import conditional_wasserstein
 from proxygen.backend import Backend, choose_device
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.evaluation.intervals import Estimate
 from proxygen.progress import log
-from proxygen.settings.base import stage
 from proxygen.settings.common import Norm
 from proxygen.settings.inference import Assess
 from proxygen.settings.training import FitClassifier
@@ -31,7 +31,7 @@ from proxygen.store.receipts import Part
 from proxygen.store.records import Bytes, Images
 from proxygen.store.splits import RealData, Subset
 from proxygen.tables import table
-from proxygen.training.classifier import fit
+from proxygen.training.classifier import fit_classifier
 
 _FEATURES = "features"
 _FEATURE_STEPS = 600
@@ -80,8 +80,7 @@ def assess(settings: Assess) -> Assessed:
     folder = Folder.claim(
         settings.out,
         "assess",
-        {"proxy": proxy.digest, "real": real.digest, "norm": norm, **digests}
-        | settings.pick("count", "steps", "fid", "seed"),
+        settings.fingerprint(proxy=proxy.digest, real=real.digest, norm=norm, **digests),
         plan=["measures"],
         children=DISCRIMINATORS if "features" in given else [_FEATURES, *DISCRIMINATORS],
     )
@@ -140,7 +139,7 @@ def _measure(
 def _own_features(settings: Assess, data: RealData) -> Classifier:
     out, shared = settings.out / _FEATURES, settings.pick("device")
     # Its seed is fixed, so that assessments against the same real data share their features.
-    fit(
+    fit_classifier(
         FitClassifier(data=settings.real, out=out, arch="small", steps=_FEATURE_STEPS, **shared),
         data,
     )

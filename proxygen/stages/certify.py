@@ -5,13 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.evaluation.certification import ABSTAINED, Smoothed
 from proxygen.evaluation.intervals import wilson, with_interval
 from proxygen.evaluation.runner import AWAITING_OTHERS, Evaluation
 from proxygen.evaluation.verdicts import Evaluator
 from proxygen.noise import derive_seed
-from proxygen.settings.base import stage
 from proxygen.settings.inference import Certify
 from proxygen.tables import table
 
@@ -62,9 +62,7 @@ def certify(settings: Certify) -> Certified:
         predictions, radii = zip(*certificates, strict=True)
         return {"prediction": np.array(predictions), "radius": np.array(radii)}
 
-    results = evaluation.run(
-        "certify", {"sigma": sigma, **settings.pick("draws", "alpha")}, measure
-    )
+    results = evaluation.run("certify", {"sigma": sigma}, measure)
     if results is None:
         return Certified(sigma)
     labels, predictions, radii = (

@@ -7,13 +7,13 @@ import numpy as np
 import pyarrow as pa
 
 from proxygen.attacks.threat import Threat
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.evaluation.intervals import wilson, with_interval
 from proxygen.evaluation.runner import AWAITING_OTHERS, Evaluation
 from proxygen.evaluation.suites import Suite, autoattack_suite, gradient_suite
 from proxygen.evaluation.verdicts import MISCLASSIFIED, UNBROKEN, Evaluator
 from proxygen.progress import log
-from proxygen.settings.base import stage
 from proxygen.settings.common import check_eps
 from proxygen.settings.inference import Evaluate
 from proxygen.store.splits import copies

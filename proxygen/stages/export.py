@@ -13,9 +13,9 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from numpy.lib import format as npy
 
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.progress import Progress
-from proxygen.settings.base import stage
 from proxygen.settings.data import Export
 from proxygen.sources.loader import open_images
 from proxygen.store import files

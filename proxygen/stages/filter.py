@@ -6,11 +6,11 @@ from functools import partial
 import numpy as np
 import pyarrow as pa
 
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.labelling.rule import KEPT, REASONS, FilterRule, Tally
 from proxygen.labelling.scores import Labels
 from proxygen.progress import Progress, log
-from proxygen.settings.base import stage
 from proxygen.settings.data import Filter
 from proxygen.sources.loader import open_images
 from proxygen.store import files
@@ -67,10 +67,7 @@ class DryRun:
 def filter(settings: Filter) -> Filtered | DryRun:
     worker = Worker.choose(settings.worker)
     labels = Labels.open(settings.labels)
-    chosen = settings.pick(
-        "min_confidence", "confident", "agreement", "drop_copies", "min_realism", "rank"
-    )
-    rule, scored = FilterRule(**chosen), labels.folder.fingerprint
+    rule, scored = settings.build(FilterRule), labels.folder.fingerprint
     if rule.drop_copies and not scored["copies"]:
         raise Refused(
             f"{settings.labels} has no distances for --drop-copies. Run `label --copies`."
@@ -86,7 +83,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
         rule = rule.with_quota(settings.per_class, labels.classes.count, scores)
     stride = Layout(dataset.shape, labelled=True).stride
     require_space(settings.out, _count_kept(labels, rule) * stride)
-    fingerprint = {"labels": labels.folder.identity, **chosen, "per_class": settings.per_class}
+    fingerprint = settings.fingerprint(labels=labels.folder.identity)
     plan = [
         files.digest([shard.digest, images, rule.cutoffs])
         for shard, images in zip(labels.shards, labels.folder.plan, strict=True)

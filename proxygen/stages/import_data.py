@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from proxygen.commands import stage
 from proxygen.progress import log
-from proxygen.settings.base import stage
 from proxygen.settings.data import Import
 from proxygen.sources.formats import recognise
 from proxygen.sources.importer import convert
@@ -32,7 +32,7 @@ class Imported:
 
 @stage(Import)
 def import_data(settings: Import) -> Imported:
-    sizing = Sizing(settings.size, settings.max_size)
+    sizing = settings.build(Sizing)
     folder = convert(recognise(settings.source), sizing, settings.out)
     splits = datasets_in(folder, str(settings.out))
     first = splits.get("train") or next(iter(splits.values()))

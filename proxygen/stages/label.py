@@ -11,11 +11,11 @@ from proxygen.assessment.copies import CopyDetector
 from proxygen.backend import Backend
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.labelling.labellers import Discriminator, Labellers
 from proxygen.labelling.scores import Scores
 from proxygen.progress import Progress, log
-from proxygen.settings.base import stage
 from proxygen.settings.inference import Label
 from proxygen.sources.loader import open_images, open_real
 from proxygen.store.background import prefetched
@@ -70,13 +70,13 @@ def label(settings: Label) -> Labelled:
     folder = Folder.claim(
         settings.out,
         "label",
-        {
-            "images": dataset.folder.identity,
-            "classifiers": digests,
-            "classes": classes.to_json(),
-            "copies": real.digest if real and detector else None,
-            "discriminator": discriminator.digest if discriminator else None,
-        },
+        settings.fingerprint(
+            images=dataset.folder.identity,
+            classifiers=digests,
+            classes=classes.to_json(),
+            copies=real.digest if real and detector else None,
+            discriminator=discriminator.digest if discriminator else None,
+        ),
         plan=plan,
         facts={
             "images": link(settings.out, settings.images),

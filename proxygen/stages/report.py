@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
+from proxygen.commands import stage
 from proxygen.reports.page import render
-from proxygen.settings.base import stage
 from proxygen.settings.data import Report
 from proxygen.store import files
 from proxygen.store.folder import Folder

@@ -1,17 +1,17 @@
 """`proxygen sample`"""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
 
 from proxygen.backend import Backend, Batcher
+from proxygen.commands import stage
 from proxygen.errors import Refused
-from proxygen.generators.ddpm import Generator
+from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import SAMPLERS, choose_levels
 from proxygen.generators.sampling import Sampling
 from proxygen.progress import Progress
-from proxygen.settings.base import stage
 from proxygen.settings.inference import Sample
 from proxygen.store.dataset import (
     check_shard_size,
@@ -44,11 +44,12 @@ class Sampled:
 @stage(Sample)
 def sample(settings: Sample) -> Sampled:
     worker = Worker.choose(settings.worker)
-    generator = Generator.load(settings.model)
+    generator = load_generator(settings.model)
     shape, sigmas = generator.shape, generator.sigmas
     steps = settings.steps or min(len(sigmas), _USUAL_STEPS.get(settings.sampler, len(sigmas)))
     if steps > len(sigmas):
         raise Refused(f"{settings.model} has {len(sigmas):,} noise levels. Lower --steps to that.")
+    settings = replace(settings, steps=steps)
     levels = choose_levels(sigmas, steps, settings.spacing)
     shard_size = settings.shard_size or default_shard_size(shape)
     check_shard_size(shape, shard_size, settings.count)
@@ -63,11 +64,7 @@ def sample(settings: Sample) -> Sampled:
     folder = Folder.claim(
         settings.out,
         "sample",
-        {
-            "model": generator.digest(),
-            "steps": steps,
-            **settings.pick("sampler", "spacing", "seed"),
-        },
+        settings.fingerprint(model=generator.digest()),
         plan=plan_spans(settings.count, shard_size, Folder.find(settings.out)),
         facts=dataset_facts(shape, generator.classes),
     )

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from datetime import timedelta
 
-from proxygen.settings.base import stage
+from proxygen.commands import stage
 from proxygen.settings.data import Status
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder

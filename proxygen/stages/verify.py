@@ -4,9 +4,9 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.progress import Progress, log
-from proxygen.settings.base import stage
 from proxygen.settings.data import Verify
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder

@@ -83,6 +83,8 @@ class Folder:
                 raise Refused(f"{path} already holds {strangers[0]}. Give an empty or new --out.")
             if found:
                 found.refuse_other_settings(stage, fingerprint)
+                # Its receipts are bound to it, though a later release may add keys that are null.
+                wanted["fingerprint"] = found.fingerprint
             return found
 
         found = as_found()

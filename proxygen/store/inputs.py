@@ -38,7 +38,9 @@ def keep_if_superseded(folder: Folder, plan: list[str]) -> None:
     log.info(f"The earlier shards stay in {target}. Delete it once no training needs them.")
 
 
-def started_with(training: Folder | None, references: Sequence[str]) -> list[Dataset | None]:
+def synthetic_as_started(
+    training: Folder | None, references: Sequence[str]
+) -> list[Dataset | None]:
     """Each synthetic set as it was when that training began, where it can still be had."""
     counts = training.facts.get("synthetic_shards", []) if training else []
     if not training or len(counts) != len(references):

@@ -56,7 +56,7 @@ class Mixture:
 class Augmentation:
     crop: int = 0
     flip: bool = False
-    synthetic: bool = True
+    augment_synthetic: bool = True
 
     def apply(self, batch: Batch) -> Tensor:
         """Pad with black, crop and mirror, each image in its own way, as one gather."""
@@ -72,7 +72,7 @@ class Augmentation:
         padded = functional.pad(batch.images, [self.crop] * 4).permute(0, 2, 3, 1)
         each = torch.arange(count, device=device)[:, None, None]
         moved = padded[each, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
-        if self.synthetic:
+        if self.augment_synthetic:
             return moved
         return moved.where(batch.real_rows.view(-1, 1, 1, 1) >= 0, batch.images)
 

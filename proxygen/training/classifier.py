@@ -1,58 +1,57 @@
 """Training a classifier with a method, and choosing its best weights on held-out images."""
 
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
-from typing import Any, TypeVar
+from dataclasses import asdict
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from proxygen.attacks.threat import Threat
-from proxygen.backend import Backend, Batcher, measuring, own_random_state, seed_globally
-from proxygen.classifiers import trained
+from proxygen.backend import (
+    Backend,
+    Batcher,
+    first_weights,
+    measuring,
+)
+from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import for_inference
-from proxygen.classifiers.trained import new_classifier
-from proxygen.errors import Refused
+from proxygen.classifiers.trained import new_classifier, to_model_files
 from proxygen.evaluation.suites import gradient_suite
 from proxygen.evaluation.verdicts import UNBROKEN, Evaluator
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.methods.natural import Natural
 from proxygen.methods.pgd import PGD
-from proxygen.noise import derive_seed
 from proxygen.ranks import Ranks
 from proxygen.settings.training import ClassifierTraining, FitClassifier
-from proxygen.store.records import Images, Shape
 from proxygen.store.splits import RealData
 from proxygen.training.batches import Augmentation, Batches, Mixture
-from proxygen.training.loop import Job, Trained, finish
-from proxygen.training.optimiser import Recipe
-from proxygen.training.state import Weights
+from proxygen.training.checkpoints import Weights
+from proxygen.training.defaults import LABELLER_EPOCHS, training_backend, with_classifier_defaults
+from proxygen.training.loop import Trained, already_trained, run_training
+from proxygen.training.step import Job
 
-_VALIDATION_ATTACK_STEPS = 10
+_VALIDATION_ATTACK_STEPS, _DISCRIMINATOR_ATTACK_STEPS = 10, 5
 
 
 class ClassifierJob(Job):
     def __init__(
-        self,
-        learner: Learner,
-        method: Method,
-        batches: Batches,
-        recipe: Recipe,
-        validation: Images,
-        validate_every: int,
+        self, learner: Learner, method: Method, settings: ClassifierTraining, data: RealData
     ) -> None:
+        assert settings.validate_every
         self.model, self.backend, self.state = learner.model, learner.backend, learner.state
-        self.batches, self.recipe, self.validate_every = batches, recipe, validate_every
-        self.steps_per_batch = method.steps_per_batch
+        self.steps_per_batch, self.validate_every = method.steps_per_batch, settings.validate_every
         self.score = "robust_accuracy" if method.adversarial else "clean_accuracy"
-        self.learner, self._method, self._validation = learner, method, validation
-        learner.real_count, learner.batch_size = len(batches.real), batches.mixture.size
+        self.learner, self._method = learner, method
+        self._validation = data.validation.first(settings.validation_count)
+        learner.real_count = len(data.train)
         method.start(learner)
 
-    def gradients(self, batch: Batch, step: int) -> Iterator[Tensor]:
-        self.learner.progress = (step + 1) / self.recipe.steps
+    def set_progress(self, progress: float) -> None:
+        self.learner.progress = progress
+
+    def gradients(self, batch: Batch) -> Iterator[Tensor]:
         return self._method.gradients(self.learner, batch)
 
     def validate(self, model: nn.Module, ranks: Ranks) -> dict[str, float]:
@@ -84,108 +83,36 @@ class ClassifierJob(Job):
         return [clean, int(np.sum(evaluator.broken_by(suite, threat, predictions) == UNBROKEN))]
 
     def to_files(self, best: Weights, last: Weights) -> dict[str, bytes]:
-        return trained.to_files(self.learner.model, best, last)
+        return to_model_files(self.learner.model, best, last)
 
 
-_ATTACK_STEPS = 5
-
-
-def fit(settings: FitClassifier, data: RealData, threat: Threat | None = None) -> Trained:
-    """Given a threat model, it trains on PGD examples."""
+def fit_classifier(
+    settings: FitClassifier, data: RealData, threat: Threat | None = None
+) -> Trained:
+    """Fit a labeller or a feature network; or with a threat model and PGD, a discriminator."""
     method = PGD() if threat else Natural()
     settings = with_classifier_defaults(settings, data, method, epochs=LABELLER_EPOCHS)
+    fingerprint = settings.fingerprint(data=data.digest, **(asdict(threat) if threat else {}))
+    if trained := already_trained(settings.out, "fit classifier", fingerprint):
+        return trained
+
     assert settings.batch_size
-    augmentation = Augmentation(**settings.pick("crop", "flip"))
-    batches = Batches(data.train, None, Mixture(settings.batch_size), augmentation, settings.seed)
-    plan = ClassifierPlan(settings, data, method, batches, threat)
-    fingerprint = {"data": data.digest, **plan.fingerprint(), **(asdict(threat) if threat else {})}
-    attack = {"full_threat": threat, "attack_steps": _ATTACK_STEPS} if threat else {}
-    return finish(settings, "fit classifier", fingerprint, lambda: plan.job(passes=3, **attack))
-
-
-Declared = TypeVar("Declared", bound=ClassifierTraining)
-
-_MIN_STEPS = 300
-# The default length of a run, in passes over as many images as the real data has.
-LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
-
-
-def is_tiny(shape: Shape) -> bool:
-    """Such images are usually symbols, which a shift or a mirror would change."""
-    return max(shape[1:]) <= 16
-
-
-def with_classifier_defaults(
-    settings: Declared, data: RealData, method: Method, *, epochs: int
-) -> Declared:
-    if data.dataset.require_classes().count < 2:
-        raise Refused(
-            f"{data.dataset.name} has one class only. Give a folder with one for each class."
-        )
-    shape, count = data.dataset.shape, len(data.train)
-    settings = settings.with_defaults(**method.recipe).with_defaults(
-        arch="small"
-        if is_tiny(shape) or count < 1_000
-        else "resnet18"
-        if count >= 10_000
-        else "resnet9",
-        batch_size=256 if count >= 10_000 else 128,
-        crop=0 if is_tiny(shape) else min(shape[1:]) // 8,
-        flip=not is_tiny(shape),
+    model = initial_classifier(settings, data, threat)
+    backend = training_backend(settings, data.dataset.shape, passes=3)
+    attack = {"full_threat": threat, "attack_steps": _DISCRIMINATOR_ATTACK_STEPS} if threat else {}
+    learner = settings.build(Learner, model=model, backend=backend, **attack)
+    batches = Batches(
+        data.train, None, Mixture(settings.batch_size), settings.build(Augmentation), settings.seed
     )
-    assert settings.arch and settings.batch_size
-    # SGD's large steps are safe only with BatchNorm and many of them.
-    deep = settings.arch.startswith(("resnet18", "preact-", "wrn-"))
-    settings = settings.with_defaults(
-        steps=max(_MIN_STEPS, epochs * count // settings.batch_size),
-        optimizer="sgd" if deep else "adamw",
-        schedule="cosine",
-        warmup=0.025,
-    )
-    assert settings.steps and settings.batch_size
-    adam = settings.optimizer == "adamw"
-    # About 20 validations, but never more than a tenth of the work.
-    validation = min(settings.validation_count, len(data.validation))
-    return settings.with_defaults(
-        lr=0.003 if adam else 0.1,
-        weight_decay=0.01 if adam else 5e-4,
-        validate_every=max(1, settings.steps // 20, 10 * validation // settings.batch_size),
-    )
+    job = ClassifierJob(learner, method, settings, data)
+    return run_training(job, batches, settings, "fit classifier", fingerprint)
 
 
-@dataclass(frozen=True)
-class ClassifierPlan:
-    settings: ClassifierTraining  # with its defaults filled in
-    data: RealData
-    method: Method
-    batches: Batches
-    threat: Threat | None = None
-
-    def fingerprint(self) -> dict[str, Any]:
-        names = ["arch", "batch_size", "crop", "flip", "label_smoothing"]
-        names += ["validate_every", "validation_count"]
-        return asdict(Recipe.of(self.settings)) | self.settings.pick(*names)
-
-    def job(self, *, passes: int, **learner_settings: Any) -> ClassifierJob:
-        """`passes` is how often the network sees an image in a step."""
-        settings, dataset = self.settings, self.data.dataset
-        assert settings.arch and settings.validate_every
-        recipe = Recipe.of(settings)
-        images = recipe.steps * self.batches.mixture.size * passes
-        backend = Backend.choose(
-            settings, half=torch.bfloat16, pixel_passes=images * dataset.shape.area
-        )
-        if not self.method.compilable:
-            backend = Backend(backend.device, backend.dtype)
-        with own_random_state(backend.device):
-            seed_globally(backend.device, derive_seed(settings.seed, "weights"))
-            model = new_classifier(
-                settings.arch, dataset.shape, dataset.require_classes(), self.threat
-            )
-        learner = Learner(
-            model, backend, label_smoothing=settings.label_smoothing, **learner_settings
-        )
-        validation = self.data.validation.first(settings.validation_count)
-        return ClassifierJob(
-            learner, self.method, self.batches, recipe, validation, settings.validate_every
+def initial_classifier(
+    settings: ClassifierTraining, data: RealData, threat: Threat | None
+) -> Classifier:
+    assert settings.arch
+    with first_weights(settings.seed):
+        return new_classifier(
+            settings.arch, data.dataset.shape, data.dataset.require_classes(), threat
         )

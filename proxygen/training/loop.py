@@ -2,20 +2,15 @@
 
 import math
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
-from typing import Any
-
-import torch
-from torch import Tensor, nn
+from pathlib import Path
+from typing import Any, Self
 
 from proxygen import stopping
-from proxygen.backend import Backend, own_random_state, seed_globally
+from proxygen.backend import own_random_state
 from proxygen.errors import Refused
-from proxygen.methods.batch import Batch
-from proxygen.noise import derive_seed
 from proxygen.progress import Progress, log
 from proxygen.ranks import Ranks, joined
 from proxygen.settings.training import Training
@@ -23,44 +18,73 @@ from proxygen.store import files
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder
 from proxygen.store.receipts import Part
-from proxygen.training import loop
 from proxygen.training.batches import Batches
-from proxygen.training.optimiser import Average, Recipe
-from proxygen.training.state import METRICS, State, Weights, snapshot, to_lines, write_metrics
+from proxygen.training.checkpoints import snapshot
+from proxygen.training.metrics import METRICS, to_lines, write_metrics
+from proxygen.training.optimiser import Recipe
+from proxygen.training.step import Job, Step
 
 _SECONDS_BETWEEN_CHECKPOINTS = 300
 
 
-class Job(ABC):
-    """What differs between training a generator and training a classifier."""
+@dataclass(frozen=True)
+class Trained:
+    out: str
+    first_step: int  # above 0 after a resume
+    steps: int
+    best: dict[str, float] | None  # rows of the metrics log; accuracies are on validation images
+    last: dict[str, float] | None
+    collapsed: bool
 
-    model: nn.Module  # already on the backend's device
-    backend: Backend
-    batches: Batches
-    recipe: Recipe
-    state: Weights  # the job's own tensors, which checkpoints keep
-    steps_per_batch = 1
-    validate_every = 0
-    # The key of `validate`'s result by which the best weights are chosen.
-    score = ""
+    def __str__(self) -> str:
+        summary = f"{self.out}: {self.steps:,} steps"
+        if self.best:
+            scores = [
+                f"{key[:-9]} {self.best[key]:.1%}" for key in self.best if key.endswith("_accuracy")
+            ]
+            summary += f", best at step {self.best['step']:,} ({', '.join(scores)} on validation)"
+        elif self.last:
+            summary += f", loss {self.last['loss']:.4f}"
+        return summary
 
-    @abstractmethod
-    def gradients(self, batch: Batch, step: int) -> Iterator[Tensor]:
-        """Leave gradients on the weights and yield the loss, `steps_per_batch` times."""
+    @classmethod
+    def read(cls, folder: Folder, first_step: int | None = None) -> Self:
+        """The result of a finished run. Without `first_step`, it was finished already."""
+        (receipt,) = folder.require_finished()
+        best, last = receipt.facts["best"], receipt.facts["last"]
+        # A fall to under half of the best, by more than validation's noise.
+        peak, end = ((row or {}).get("robust_accuracy", 0) for row in (best, last))
+        collapsed = end < peak / 2 and peak - end > 0.1
+        if collapsed:
+            log.warning(
+                f"Training collapsed: robust accuracy fell from {peak:.1%} to {end:.1%}. "
+                f"The model is the one from step {best['step']:,}."
+            )
+        first_step = receipt.rows if first_step is None else first_step
+        return cls(str(folder.path), first_step, receipt.rows, best, last, collapsed)
 
-    def before_update(self) -> None:  # noqa: B027
-        """Called when the weights hold the whole batch's gradient."""
 
-    def validate(self, model: nn.Module, ranks: Ranks) -> dict[str, float]:
-        return {}
+def already_trained(out: Path, stage: str, fingerprint: Mapping[str, Any]) -> Trained | None:
+    """The result if `out` is finished. One that was started with other settings is refused."""
+    folder = Folder.find(out)
+    if folder:
+        folder.refuse_other_settings(stage, fingerprint)
+    return Trained.read(folder) if folder and folder.is_complete() else None
 
-    @abstractmethod
-    def to_files(self, best: Weights, last: Weights) -> dict[str, bytes]: ...
 
-
-def run(job: Job, folder: Folder, checkpoint_every: int | None) -> int:
-    """Train to the end and publish the result. Returns the step at which this call began."""
-    with joined(job.backend.device) as ranks, ExitStack() as held:
+def run_training(
+    job: Job,
+    batches: Batches,
+    settings: Training,
+    stage: str,
+    fingerprint: Mapping[str, Any],
+    facts: Mapping[str, Any] | None = None,
+) -> Trained:
+    """Train from the last checkpoint to the end, and publish the result."""
+    device = job.backend.device
+    with own_random_state(device), joined(device) as ranks, ExitStack() as held:
+        batches.check_all()  # first, so that a refusal leaves no folder
+        folder = Folder.claim(settings.out, stage, fingerprint, plan=["weights"], facts=facts)
         if ranks.leads:
             try:
                 held.enter_context(files.locked(folder.path / ".training", wait=False))
@@ -68,27 +92,20 @@ def run(job: Job, folder: Folder, checkpoint_every: int | None) -> int:
                 raise Refused(
                     f"Another process is training in {folder.path}. Let it end."
                 ) from None
-        return Loop(job, folder, ranks, checkpoint_every).run()
+        first_step = Loop(job, batches, settings, folder, ranks).run()
+    return Trained.read(folder, first_step)
 
 
 class Loop:
     def __init__(
-        self, job: Job, folder: Folder, ranks: Ranks, checkpoint_every: int | None
+        self, job: Job, batches: Batches, settings: Training, folder: Folder, ranks: Ranks
     ) -> None:
-        self.job, self.folder, self.ranks, self.recipe = job, folder, ranks, job.recipe
-        self.checkpoints = Checkpoints(folder.path)
-        self.checkpoint_every = checkpoint_every or max(10, self.recipe.steps // 20)
+        self.job, self.batches, self.folder, self.ranks = job, batches, folder, ranks
+        self.recipe = settings.build(Recipe)
+        self.step = Step(job, self.recipe, ranks)
+        self.state, self.checkpoints = self.step.state, Checkpoints(folder.path)
+        self.checkpoint_every = settings.checkpoint_every or max(10, self.recipe.steps // 20)
         self.log_every = max(10, self.recipe.steps // 1000)
-        # The sum of the losses since the last row of the log, and their number.
-        self.losses = torch.zeros(2, device=job.backend.device)
-        self.state = State(
-            job.model,
-            Average(job.model, self.recipe.average),
-            self.recipe.new_optimizer(job.model),
-            {**job.state, "losses": self.losses},
-        )
-        self.weights = list(job.model.parameters())
-        self.statistics = [each for each in job.model.buffers() if each.is_floating_point()]
 
         resumed = self.state.restore(self.checkpoints)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
@@ -96,6 +113,7 @@ class Loop:
         self.started_at = self.saved_at - (resumed.seconds if resumed else 0)
 
     def run(self) -> int:
+        """Returns the step at which it began."""
         job, state, first_step = self.job, self.state, self.state.step
         if any(self.ranks.any_of(self.ranks.leaders(first_step) != first_step)):
             raise Refused(
@@ -104,17 +122,17 @@ class Loop:
         if first_step:
             log.info(f"Resuming from step {first_step:,}.")
         numbers = range(
-            *(math.ceil(n / job.steps_per_batch) for n in (first_step, job.recipe.steps))
+            *(math.ceil(n / job.steps_per_batch) for n in (first_step, self.recipe.steps))
         )
         job.model.train()
         with (
             ExitStack() as signals,
             Progress(self.folder.stage, self.recipe.steps, "steps", done=first_step) as progress,
-            closing(job.batches.stream(numbers, job.backend, self.ranks)) as batches,
+            closing(self.batches.stream(numbers, job.backend, self.ranks)) as batches,
         ):
             for batch in batches:
                 before = state.step
-                self.learn_from(batch)
+                self.step(batch)
                 if before == first_step:
                     # Until now there was nothing to save, and compiling may have taken minutes.
                     signals.enter_context(stopping.deferred())
@@ -126,34 +144,6 @@ class Loop:
         # No rank goes on to read the result before it is there.
         self.ranks.any_of(True)
         return first_step
-
-    def learn_from(self, batch: Batch) -> None:
-        """Take a batch's optimiser steps. Nothing here waits for the device."""
-        state, optimizer = self.state, self.state.optimizer
-        seed = derive_seed(self.recipe.seed, "dropout", state.step, self.ranks.rank)
-        seed_globally(self.job.backend.device, seed)
-        for loss in self.job.gradients(batch, state.step):
-            self._share(loss)
-            self.job.before_update()
-            for group in optimizer.param_groups:
-                group["lr"] = self.recipe.learning_rate(state.step)
-            optimizer.step()
-            optimizer.zero_grad()
-            state.average.update(state.step)
-            self.losses[0] += loss
-            self.losses[1] += 1
-            state.step += 1
-            if state.step == self.recipe.steps:
-                break
-
-    @torch.no_grad()
-    def _share(self, loss: Tensor) -> None:
-        """Add up the ranks' losses and gradients, and average their BatchNorm statistics."""
-        if self.ranks.count > 1:
-            gradients = [weight.grad for weight in self.weights if weight.grad is not None]
-            self.ranks.add_up([loss, *gradients, *self.statistics])
-            for statistic in self.statistics:
-                statistic /= self.ranks.count
 
     def _after_batch(self, before: int, progress: Progress) -> bool:
         """Log, validate and save as is due. Returns whether to stop."""
@@ -176,8 +166,8 @@ class Loop:
 
     def _log(self, progress: Progress, *, validate: bool) -> None:
         state = self.state
-        total, count = self.losses.tolist()
-        self.losses.zero_()
+        total, count = self.step.losses.tolist()
+        self.step.losses.zero_()
         self.seconds_per_step = (time.monotonic() - self.logged_at) / count
         if not math.isfinite(total):
             raise self._diverged()
@@ -229,61 +219,3 @@ class Loop:
         self.folder.publish(
             0, Part(contents, state.step, facts), time.monotonic() - self.started_at
         )
-
-
-@dataclass(frozen=True)
-class Trained:
-    out: str
-    first_step: int  # above 0 after a resume
-    steps: int
-    best: dict[str, float] | None  # rows of the metrics log; accuracies are on validation images
-    last: dict[str, float] | None
-    collapsed: bool
-
-    def __str__(self) -> str:
-        summary = f"{self.out}: {self.steps:,} steps"
-        if self.best:
-            scores = [
-                f"{key[:-9]} {self.best[key]:.1%}" for key in self.best if key.endswith("_accuracy")
-            ]
-            summary += f", best at step {self.best['step']:,} ({', '.join(scores)} on validation)"
-        elif self.last:
-            summary += f", loss {self.last['loss']:.4f}"
-        return summary
-
-
-def finish(
-    settings: Training,
-    stage: str,
-    fingerprint: Mapping[str, Any],
-    new_job: Callable[[], loop.Job],
-    facts: Mapping[str, Any] | None = None,
-) -> Trained:
-    """Do what is left of a run. The job is built first, so that a refusal leaves no folder."""
-    found = Folder.find(settings.out)
-    if found:
-        found.refuse_other_settings(stage, fingerprint)
-    job = None if found and found.is_complete() else new_job()
-    if job:
-        job.batches.check_all()
-    folder = Folder.claim(settings.out, stage, fingerprint, plan=["weights"], facts=facts)
-    first_step = fingerprint["steps"]
-    if job:
-        with own_random_state(job.backend.device):
-            first_step = loop.run(job, folder, settings.checkpoint_every)
-
-    (receipt,) = folder.require_finished()
-    best, last = receipt.facts["best"], receipt.facts["last"]
-    collapsed = _collapsed(best, last)
-    if collapsed:
-        log.warning(
-            f"Training collapsed: robust accuracy fell from {best['robust_accuracy']:.1%} to "
-            f"{last['robust_accuracy']:.1%}. The model is the one from step {best['step']:,}."
-        )
-    return Trained(str(settings.out), first_step, receipt.rows, best, last, collapsed)
-
-
-def _collapsed(best: dict[str, float] | None, last: dict[str, float] | None) -> bool:
-    """Whether robustness fell to under half its best, by more than validation's noise."""
-    peak, end = ((row or {}).get("robust_accuracy", 0) for row in (best, last))
-    return end < peak / 2 and peak - end > 0.1

@@ -2,13 +2,10 @@
 
 import copy
 import math
-from dataclasses import dataclass, fields
-from typing import Self
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor, nn
-
-from proxygen.settings.training import Training
 
 _MOMENTUM = 0.9
 
@@ -24,11 +21,6 @@ class Recipe:
     warmup: float
     average: float
     seed: int
-
-    @classmethod
-    def of(cls, settings: Training) -> Self:
-        """From settings that have had their defaults filled in."""
-        return cls(**settings.pick(*(field.name for field in fields(cls))))
 
     def learning_rate(self, step: int) -> float:
         warmup = round(self.warmup * self.steps)

@@ -1,0 +1,74 @@
+"""What sampling and training need from a diffusion model of any family.
+
+Levels are written as in Karras et al. 2022: a noisy image is x₀ + σ·noise, with x₀ in [-1, 1].
+"""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor, nn
+
+from proxygen.backend import Network
+from proxygen.store.classes import Classes
+from proxygen.store.records import Shape
+
+
+class Level(NamedTuple):
+    timestep: int  # its place in `Generator.sigmas`
+    sigma: float
+
+
+class Denoiser(Protocol):
+    def __call__(self, x: Tensor, level: Level) -> Tensor:
+        """The expected clean image."""
+
+    def with_variance(self, x: Tensor, level: Level) -> tuple[Tensor, Tensor | float]:
+        """The same, and where a step's log-variance lies from its lower bound (0) to its upper."""
+
+
+class Generator(ABC):
+    """Its methods take the network as an argument, so that a backend's faster form can stand in."""
+
+    module: nn.Module  # holds the weights that training changes
+
+    @property
+    @abstractmethod
+    def shape(self) -> Shape: ...
+
+    @property
+    def noise_shape(self) -> Shape:
+        return self.shape
+
+    @property
+    @abstractmethod
+    def classes(self) -> Classes | None:
+        """What it is conditioned on, if anything."""
+
+    @property
+    @abstractmethod
+    def sigmas(self) -> NDArray[np.float64]:
+        """The noise levels that it knows, from the lowest up."""
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Stands for everything in it that decides an image."""
+
+    @abstractmethod
+    def network(self, *, training: bool) -> nn.Module:
+        """`module` as `denoiser` and `loss` call it. For sampling it may be rewritten."""
+
+    @abstractmethod
+    def denoiser(self, network: Network, labels: Tensor | None, steps: int) -> Denoiser:
+        """For images of these classes, and a sampler that visits `steps` levels."""
+
+    @abstractmethod
+    def loss(
+        self, network: Network, clean: Tensor, noise: Tensor, times: Tensor, labels: Tensor | None
+    ) -> Tensor:
+        """Each image's denoising loss. `times` are uniform in [0, 1), and choose its level."""
+
+    @abstractmethod
+    def to_files(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
+        """A folder that holds it, with these weights in place of `module`'s."""

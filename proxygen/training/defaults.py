@@ -1,0 +1,88 @@
+"""Training settings that suit the data. None depends on the machine, so a run can move."""
+
+from typing import TypeVar
+
+import torch
+
+from proxygen.backend import Backend
+from proxygen.errors import Refused
+from proxygen.methods.method import Method
+from proxygen.settings.training import ClassifierTraining, FitGenerator, Training
+from proxygen.store.records import Shape
+from proxygen.store.splits import RealData
+
+Declared = TypeVar("Declared", bound=ClassifierTraining)
+
+_MIN_STEPS = 300
+# The default length of a run, in passes over as many images as the real data has.
+LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
+
+
+def _is_tiny(shape: Shape) -> bool:
+    """Such images are usually symbols, which a shift or a mirror would change."""
+    return max(shape[1:]) <= 16
+
+
+def with_classifier_defaults(
+    settings: Declared, data: RealData, method: Method, *, epochs: int
+) -> Declared:
+    if data.dataset.require_classes().count < 2:
+        raise Refused(
+            f"{data.dataset.name} has one class only. Give a folder with one for each class."
+        )
+    shape, count = data.dataset.shape, len(data.train)
+    settings = settings.with_defaults(**method.recipe).with_defaults(
+        arch="small"
+        if _is_tiny(shape) or count < 1_000
+        else "resnet18"
+        if count >= 10_000
+        else "resnet9",
+        batch_size=256 if count >= 10_000 else 128,
+        crop=0 if _is_tiny(shape) else min(shape[1:]) // 8,
+        flip=not _is_tiny(shape),
+    )
+    assert settings.arch and settings.batch_size
+    # SGD's large steps are safe only with BatchNorm and many of them.
+    deep = settings.arch.startswith(("resnet18", "preact-", "wrn-"))
+    settings = settings.with_defaults(
+        steps=max(_MIN_STEPS, epochs * count // settings.batch_size),
+        optimizer="sgd" if deep else "adamw",
+        schedule="cosine",
+        warmup=0.025,
+    )
+    assert settings.steps and settings.batch_size
+    adam = settings.optimizer == "adamw"
+    # About 20 validations, but never more than a tenth of the work.
+    validation = min(settings.validation_count, len(data.validation))
+    return settings.with_defaults(
+        lr=0.003 if adam else 0.1,
+        weight_decay=0.01 if adam else 5e-4,
+        validate_every=max(1, settings.steps // 20, 10 * validation // settings.batch_size),
+    )
+
+
+def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenerator:
+    count, tiny = len(data.train), _is_tiny(data.dataset.shape)
+    width = 32 if tiny or count < 5_000 else 64 if count < 20_000 else 128
+    settings = settings.with_defaults(
+        width=None if settings.init else width,
+        batch_size=64 if count < 5_000 else 128,
+        flip=not tiny,
+        optimizer="adamw",
+        weight_decay=0.0,
+        schedule="cosine",
+        warmup=0.05,
+    )
+    assert settings.batch_size
+    epochs = 20 if settings.init else 80 if tiny else 300
+    return settings.with_defaults(
+        steps=max(1_000, epochs * count // settings.batch_size),
+        # Wider networks need smaller steps, and trained ones smaller still.
+        lr=0.064 / settings.width if settings.width else 1e-4,
+    )
+
+
+def training_backend(settings: Training, shape: Shape, *, passes: int) -> Backend:
+    assert settings.steps is not None and settings.batch_size
+    images = settings.steps * settings.batch_size * passes
+    return Backend.choose(settings, half=torch.bfloat16, pixel_passes=images * shape.area)
