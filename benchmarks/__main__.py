@@ -5,7 +5,7 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.cases import SUITES
-from benchmarks.harness import print_header, run_case
+from benchmarks.harness import COLUMNS, print_header, run_case
 
 CASES = {name: case for suite in SUITES.values() for name, case in suite.items()}
 
@@ -14,19 +14,9 @@ if __name__ == "__main__":
     parser.add_argument(
         "names", nargs="*", default=["networks", "data"], help=", ".join([*SUITES, *CASES])
     )
-    parser.add_argument("--repeats", type=int, default=3, help="after the first run")
+    parser.add_argument("--repeats", type=int, default=3, help="of short jobs, after the first run")
     options = parser.parse_args()
-    print_header(
-        "Work",
-        "By",
-        "Median",
-        "Spread",
-        "× stock",
-        "× tuned",
-        "First run",
-        "Peak memory",
-        "Of floor",
-    )
+    print_header(*COLUMNS)
     for name in options.names:
         for case in SUITES.get(name) or [name]:
             with tempfile.TemporaryDirectory() as scratch:

@@ -1,12 +1,11 @@
 """The same jobs, written plainly from public libraries.
 
-Stock is what users run today. Tuned is what an expert gets in an afternoon: channels-last
-and, on a GPU, half precision, torch.compile, a fused optimiser and a large batch.
+Stock is what users run today. Tuned is what an expert gets in an afternoon: half precision
+where the device has it, channels-last, torch.compile, a fused optimiser and the best batch size.
 """
 
 import os
 from itertools import islice
-from unittest import mock
 
 import numpy as np
 import pyautoattack
@@ -16,6 +15,9 @@ from PIL import Image
 from torch.nn import functional
 from torchvision import transforms
 
+from benchmarks.harness import tick
+from proxygen.backend import fastest_dtype
+
 
 def tune(model, device, tuned):
     model.to(device)
@@ -23,11 +25,16 @@ def tune(model, device, tuned):
         return model
     torch.backends.cudnn.benchmark = True
     model.to(memory_format=torch.channels_last)
-    return torch.compile(model) if device == "cuda" else model
+    return torch.compile(model, dynamic=False)
 
 
-def half(device, tuned, dtype):
-    return torch.autocast(device, dtype, enabled=tuned and device == "cuda")
+def precision(device, tuned, on_gpu):
+    return fastest_dtype(torch.device(device), on_gpu) if tuned else torch.float32
+
+
+def half(device, tuned, on_gpu):
+    dtype = precision(device, tuned, on_gpu)
+    return torch.autocast(device, dtype, enabled=dtype != torch.float32)
 
 
 def read_shards(folder, **options):
@@ -36,29 +43,25 @@ def read_shards(folder, **options):
     )
 
 
-def sample(model, noise, timesteps, batch, device, tuned, out):
-    """The diffusers pipeline with DPM-Solver++, on proxygen's noise and steps for comparison."""
-    from diffusers import DDPMPipeline, DPMSolverMultistepScheduler, utils
+@torch.no_grad()
+def sample(model, noise, new_scheduler, batch, device, tuned, out):
+    """The loop of diffusers' pipelines, on proxygen's noise. Its state stays in float32."""
+    from diffusers import UNet2DModel
 
-    utils.logging.disable_progress_bar()
-    pipeline = DDPMPipeline.from_pretrained(model, low_cpu_mem_usage=False).to(device)
-    pipeline.set_progress_bar_config(disable=True)
-    if tuned and device == "cuda":
-        pipeline.unet.half()
-    pipeline.unet = tune(pipeline.unet, device, tuned)
-    scheduler = pipeline.scheduler
-    scheduler.set_timesteps = lambda _: DPMSolverMultistepScheduler.set_timesteps(
-        scheduler, timesteps=timesteps
-    )
+    dtype, flat = precision(device, tuned, torch.float16), (model / "config.json").exists()
+    unet = UNet2DModel.from_pretrained(model if flat else model / "unet", low_cpu_mem_usage=False)
+    network = tune(torch.nn.Module.to(unet, dtype), device, tuned)
+    layout = torch.channels_last if tuned else torch.contiguous_format
     with webdataset.TarWriter(str(out / "000000.tar")) as shard:
-        for number, start in enumerate(torch.load(noise).split(batch)):
-            start = start.to(device, pipeline.unet.dtype)
-            with mock.patch(
-                "diffusers.pipelines.ddpm.pipeline_ddpm.randn_tensor", return_value=start
-            ):
-                images = pipeline(batch_size=len(start)).images
-            for row, image in enumerate(images):
+        for number, x in enumerate(torch.load(noise).split(batch)):
+            x, scheduler = x.to(device), new_scheduler()
+            for timestep in scheduler.timesteps:
+                output = network(x.to(dtype, memory_format=layout), timestep.to(device)).sample
+                x = scheduler.step(output.float(), timestep, x).prev_sample
+            pixels = ((x + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
+            for row, image in enumerate(pixels.squeeze(3).numpy()):
                 shard.write({"__key__": f"{number * batch + row:010d}", "png": image})
+            tick(len(x))
 
 
 class Augmented(torch.utils.data.Dataset):
@@ -119,6 +122,7 @@ def train(build, arrays, batch, steps, attack_steps, device, tuned, out):
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+        tick(batch)
     torch.save(model.state_dict(), out / "model.pt")
     (out / "loss").write_text(str(loss.item()))
 
@@ -142,6 +146,7 @@ def fit_generator(model, arrays, batch, steps, device, tuned, out):
         torch.nn.utils.clip_grad_norm_(unet.parameters(), 1)
         optimizer.step()
         average.step(unet.parameters())
+        tick(batch)
     unet.save_pretrained(out)
     (out / "loss").write_text(str(loss.item()))
 
@@ -149,7 +154,10 @@ def fit_generator(model, arrays, batch, steps, device, tuned, out):
 @torch.no_grad()
 def label(loaders, shards, arrays, batch, device, tuned, out):
     """Stock reads the shards. Tuned is the classifiers' bare forward rate, on pixels in memory."""
-    networks = [tune(load(), device, tuned) for load in loaders]
+    models = [load() for load in loaders]
+    for model in models:
+        model.network.to(precision(device, tuned, torch.float16))
+    networks = [tune(model, device, tuned) for model in models]
     if tuned:
         pieces = torch.from_numpy(np.load(arrays)["image"]).to(device).split(batch)
     else:
@@ -165,6 +173,7 @@ def label(loaders, shards, arrays, batch, device, tuned, out):
             confidences.append(
                 torch.stack([network(images).softmax(1).amax(1) for network in networks], 1)
             )
+        tick(len(pixels))
     np.save(out / "confidences.npy", torch.cat(confidences).cpu())
 
 
@@ -172,8 +181,8 @@ def evaluate(load, images, labels, eps, device, out):
     torch.backends.cudnn.allow_tf32 = False
     model, images, labels = load().to(device), images.to(device), labels.to(device)
     attack = pyautoattack.AutoAttack(model, eps=eps, seed=0, device=device)
-    found, _ = attack.run_standard_evaluation(images, labels, batch_size=500)
-    (out / "accuracy").write_text(str((model(found).argmax(1) == labels).float().mean().item()))
+    found, _ = attack.run_standard_evaluation(images, labels)
+    np.save(out / "robust.npy", (model(found).argmax(1) == labels).cpu())
 
 
 def filter_shards(shards, scores, out):

@@ -8,14 +8,14 @@ import numpy as np
 import pyarrow.parquet as pq
 import timm
 import torch
+from diffusers import DPMSolverMultistepScheduler
 
 import proxygen
 from benchmarks import baselines, inputs
-from benchmarks.harness import Case, both_interfaces, command_line
+from benchmarks.harness import Case, both_interfaces, command_line, in_python
 from proxygen.classifiers.trained import new_classifier
 from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import choose_levels
-from proxygen.noise import ImageNoise
 from proxygen.ranks import Ranks
 from proxygen.sources.loader import open_images
 from proxygen.store.classes import Classes
@@ -26,7 +26,7 @@ from proxygen.training.batches import Augmentation, Batches, Mixture
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-STEPS = 20
+STEPS = 20 if GPU else 5
 
 
 def peers(job, *arguments):
@@ -44,29 +44,32 @@ def all_close(values, **tolerance):
         np.testing.assert_allclose(other, first, **tolerance)
 
 
-def sample(root, title="`sample`, CIFAR-10 DDPM", count=4096 if GPU else 16, flops=12.1e9, **unet):
+def ours(command, **settings):
+    """These jobs stand for long ones, which are compiled by default."""
+    return {"proxygen": partial(in_python, command, settings | {"compile": True})}
+
+
+def _dpm_solver(timesteps):
+    scheduler = DPMSolverMultistepScheduler(prediction_type="v_prediction")
+    scheduler.set_timesteps(timesteps=timesteps)
+    return scheduler
+
+
+def sample(root, title="`sample`, CIFAR-10 UNet", batches=8, batch=16, flops=12.1e9, **unet):
+    """Network evaluations a second, with one sampler for all."""
     model = inputs.random_generator(root / "model", **unet)
-    generator = load_generator(str(model))
-    channels, height, width = generator.shape
-    noise = ImageNoise(0, torch.arange(count)).normal(height, width, channels)
-    torch.save(noise.permute(0, 3, 1, 2).contiguous(), root / "noise.pt")
+    generator, batch = load_generator(str(model)), batch * (64 if GPU else 1)
+    count = batches * batch
+    noise = inputs.saved_noise(root, generator.shape, count)
     timesteps = [level.timestep for level in choose_levels(generator.sigmas, STEPS, "quadratic")]
-    batch = max(1, (1024 if GPU else 8) * 32 * 32 // (height * width))
 
     def check(folders):
         first, *others = map(pixels_in, folders.values())
         assert first.std() > 10 and all(np.abs(other - first).mean() < 1 for other in others)
 
-    ours = both_interfaces(
-        "sample", model=model, count=count, sampler="dpm++", steps=STEPS, **_compiled()
-    )
-    contenders = peers(baselines.sample, model, root / "noise.pt", timesteps, batch) | ours
-    return Case(title, count * STEPS, "evaluations", contenders, check, flops)
-
-
-def _compiled():
-    """These jobs stand for long ones, which are compiled by default."""
-    return {"compile": True} if GPU else {}
+    contenders = peers(baselines.sample, model, noise, partial(_dpm_solver, timesteps), batch)
+    contenders |= ours("sample", model=model, count=count, sampler="dpm++", steps=STEPS)
+    return Case(title, count * STEPS, "evaluations", contenders, check, flops, steady=True)
 
 
 def last_loss(folder):
@@ -79,39 +82,36 @@ def train(
     root,
     arch="resnet18",
     batch=256 if GPU else 32,
-    steps=400 if GPU else 5,
+    steps=400 if GPU else 14,
     classes=10,
     attack_steps=10,
 ):
     shards = inputs.random_shards(root, 50_000 if GPU else 5_000, classes)
     build = partial(new_classifier, arch, Shape(3, 32, 32), Classes(classes), None)
     settings = {"arch": arch, "batch_size": batch, "steps": steps, "optimizer": "sgd", "lr": 0.01}
-    settings |= {
-        "validation_count": 1,
-        "validate_every": steps,
-        "checkpoint_every": steps,
-        **_compiled(),
-    }
+    # A real run's twenty validations and checkpoints are a small share of it; here, one of each.
+    settings |= {"validation_count": 1, "validate_every": steps, "checkpoint_every": steps}
     if attack_steps:
-        ours = both_interfaces("train", real=shards, **settings)
+        mine = ours("train", real=shards, **settings)
     else:
-        ours = both_interfaces("fit classifier", data=shards, **settings)
+        mine = ours("fit classifier", data=shards, **settings)
     title = f"`{'train`, PGD-10' if attack_steps else 'fit classifier`'}, {arch}, batch {batch:,}"
     return Case(
         title + (f", {classes} classes" if classes != 10 else ""),
         batch * steps,
         "images",
-        peers(baselines.train, build, root / "arrays/part0.npz", batch, steps, attack_steps) | ours,
+        peers(baselines.train, build, root / "arrays/part0.npz", batch, steps, attack_steps) | mine,
         # Labels are random and the draws differ, so this finds only a gross fault. The tests
         # compare each method's gradient exactly.
         lambda folders: all_close(map(last_loss, folders.values()), rtol=0.35),
         (2 * attack_steps + 3) * 1.11e9 if arch == "resnet18" else 0,
+        steady=True,
     )
 
 
-def fit_generator(root, batch=128 if GPU else 8, steps=200 if GPU else 6):
+def fit_generator(root, batch=128 if GPU else 16, steps=200 if GPU else 14):
     model, shards = inputs.random_generator(root / "model"), inputs.random_shards(root, 5_000)
-    ours = both_interfaces(
+    mine = ours(
         "fit generator",
         data=shards,
         init=model,
@@ -119,10 +119,9 @@ def fit_generator(root, batch=128 if GPU else 8, steps=200 if GPU else 6):
         steps=steps,
         lr=1e-6,
         checkpoint_every=steps,
-        **_compiled(),
     )
     contenders = (
-        peers(baselines.fit_generator, model, root / "arrays/part0.npz", batch, steps) | ours
+        peers(baselines.fit_generator, model, root / "arrays/part0.npz", batch, steps) | mine
     )
 
     def check(folders):
@@ -135,10 +134,11 @@ def fit_generator(root, batch=128 if GPU else 8, steps=200 if GPU else 6):
         contenders,
         check,
         3 * 12.1e9,
+        steady=True,
     )
 
 
-def label(root, count=200_000 if GPU else 1_500, from_timm=False):
+def label(root, count=200_000 if GPU else 4_096, from_timm=False):
     shards = inputs.random_shards(root / "pool", min(count, 100_000), classes=0)
     if from_timm:
         timm.models.save_for_hf(
@@ -164,50 +164,16 @@ def label(root, count=200_000 if GPU else 1_500, from_timm=False):
         )
 
     loaders = [partial(proxygen.load_classifier, model) for model in models]
-    batch = (2000 if GPU else 32) // (8 if from_timm else 1)
+    batch = (2000 if GPU else 32) // (2 if from_timm else 1)
     contenders = peers(baselines.label, loaders, shards, root / "pool/arrays/part0.npz", batch)
-    contenders |= both_interfaces("label", images=shards, classifier=models, **_compiled())
+    contenders |= ours("label", images=shards, classifier=models)
     return Case(
         title,
         min(count, 100_000),
         "images",
         contenders,
         lambda folders: all_close(map(confidences, folders.values()), atol=0.01),
-    )
-
-
-def evaluate(root, count=200 if GPU else 64):
-    arch, size = ("resnet18", 32) if GPU else ("wrn-10-1", 8)
-    data, model = root / "digits", root / "model"
-    proxygen.import_data(source="digits", size=size, out=data)
-    proxygen.train(
-        real=data, arch=arch, eps=0.125, steps=200, attack_steps=2, flip=False, out=model
-    )
-    images, labels = zip(
-        *[proxygen.open_dataset(data / "test")[row] for row in range(count)], strict=True
-    )
-    stock = partial(
-        baselines.evaluate,
-        partial(proxygen.load_classifier, model),
-        torch.stack(images),
-        torch.tensor(labels),
-        0.125,
-        DEVICE,
-    )
-
-    def accuracy(folder):
-        if (folder / "accuracy").exists():
-            return float((folder / "accuracy").read_text())
-        return json.loads((folder / "summary.json").read_text())["robust_accuracy"]
-
-    contenders = {"stock": stock} | both_interfaces("evaluate", model=model, data=data, count=count)
-    title = f"`evaluate`, AutoAttack, {arch} at {size} pixels"
-    return Case(
-        title,
-        count,
-        "images",
-        contenders,
-        lambda folders: all_close(map(accuracy, folders.values()), atol=1.1 / count),
+        steady=True,
     )
 
 
@@ -268,7 +234,7 @@ def _our_batches(shards, count, cold, out):
     batches = Batches(
         Subset.whole(Reader([open_images(str(shards))])), None, Mixture(256), Augmentation(), 0
     )
-    batches.check_all()
+    batches.check_all(Ranks())
     (out / "sum").write_text(
         str(
             sum(
@@ -298,11 +264,10 @@ SUITES = {
     "networks": {"sample": sample, "train": train, "label": label},
     "data": {"filter": filter_, "import": import_, "export": export, "batches": batches},
     "wide": {
-        "evaluate": evaluate,
         "sample-64": partial(
             sample,
             title="`sample`, 64×64",
-            count=1024 if GPU else 8,
+            batch=8,
             flops=0,
             sample_size=64,
             **_SMALL_UNET,
@@ -310,24 +275,24 @@ SUITES = {
         "sample-grey": partial(
             sample,
             title="`sample`, one channel",
-            count=4096 if GPU else 32,
+            batches=14,
             flops=0,
             in_channels=1,
             out_channels=1,
             **_SMALL_UNET,
         ),
         "train-wrn": partial(
-            train, arch="wrn-28-10", batch=256 if GPU else 8, steps=100 if GPU else 2, classes=100
+            train, arch="wrn-28-10", batch=256 if GPU else 16, steps=100 if GPU else 8, classes=100
         ),
         "train-32": partial(
-            train, arch="resnet18" if GPU else "small", batch=32, steps=400 if GPU else 40
+            train, arch="resnet18" if GPU else "small", batch=32, steps=400 if GPU else 200
         ),
         "train-1024": partial(
-            train, arch="resnet18" if GPU else "small", batch=1024, steps=100 if GPU else 2
+            train, arch="resnet18" if GPU else "small", batch=1024, steps=100 if GPU else 8
         ),
-        "label-timm": partial(label, count=20_000 if GPU else 500, from_timm=True),
+        "label-timm": partial(label, count=20_000 if GPU else 1_600, from_timm=True),
         "fit-classifier": partial(
-            train, attack_steps=0, batch=256 if GPU else 64, steps=1000 if GPU else 12
+            train, attack_steps=0, batch=256 if GPU else 64, steps=1000 if GPU else 41
         ),
         "fit-generator": fit_generator,
     },

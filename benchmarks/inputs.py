@@ -5,6 +5,7 @@ import torch
 from diffusers import DDPMPipeline, DPMSolverMultistepScheduler, UNet2DModel
 
 import proxygen
+from proxygen.noise import ImageNoise
 
 # That of google/ddpm-cifar10-32.
 CIFAR_UNET = {
@@ -66,3 +67,11 @@ def random_shards(path, count, classes=10, seed=0):
 def linear_labeller(root):
     (root / "labeller.py").write_text(LINEAR_LABELLER)
     return f"{root}/labeller.py:load"
+
+
+def saved_noise(root, shape, count, seed=0):
+    """What proxygen starts its first images from."""
+    channels, height, width = shape
+    noise = ImageNoise(seed, torch.arange(count)).normal(height, width, channels)
+    torch.save(noise.permute(0, 3, 1, 2).contiguous(), root / "noise.pt")
+    return root / "noise.pt"

@@ -20,6 +20,7 @@ PUBLISHED = "google/ddpm-cifar10-32"
 LABELLERS = ("resnet9", "resnet18", "wrn-16-4")
 GENERATORS = {"published": None, "averaged": {}, "conditional": {"conditional": True}}
 SAMPLERS = [(name, steps) for name in ("unipc", "dpm++", "ddim") for steps in (8, 14, 20, 50)]
+SAMPLERS += [("fitted", steps) for steps in (6, 8, 12)]
 TRAININGS = {
     "pgd": {},
     "trades": {"method": "trades"},

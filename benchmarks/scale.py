@@ -126,7 +126,7 @@ def shards(root, count=10_000):
     facts = dataset_facts(Shape(3, 32, 32), Classes(10))
     folder = Folder.claim(root / "pool", "sample", {}, plan=plan_spans(2 * count, 2), facts=facts)
     for index in range(count):
-        numbers = span(folder, index)
+        numbers = span(folder.plan[index])
         folder.publish(
             index,
             shard_part(index, numbers, Images(np.zeros((2, 32, 32, 3), np.uint8), numbers % 10)),

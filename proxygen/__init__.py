@@ -4,6 +4,7 @@ Each command is a function here, whose keywords are its flags.
 """
 
 import importlib
+import os
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -30,6 +31,11 @@ if TYPE_CHECKING:
     from proxygen.stages.status import status as status
     from proxygen.stages.train import train as train
     from proxygen.stages.verify import verify as verify
+
+# torch's idle threads spin for milliseconds by default, and two jobs on one machine then starve
+# each other. OpenMP reads this when torch loads.
+if "OMP_WAIT_POLICY" not in os.environ:
+    os.environ.setdefault("GOMP_SPINCOUNT", "2000")
 
 _STAGES = (
     *("import_data", "fit_generator", "fit_classifier", "sample", "label", "filter", "train"),

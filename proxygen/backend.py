@@ -1,12 +1,13 @@
 """Where and how networks run: the device, half precision, memory layout and compilation."""
 
+import ctypes
 import hashlib
-import math
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Self
+from functools import cache, partial
+from typing import Any, Self, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,19 +15,22 @@ from torch import Tensor, nn
 
 from proxygen.errors import Refused
 from proxygen.noise import derive_seed
-from proxygen.progress import Progress, log
+from proxygen.progress import log
 from proxygen.settings.common import Accelerated
 
 Network = Callable[..., Tensor]
+Function = TypeVar("Function", bound=Callable[..., Any])
 
-# Compiling takes about a minute. This many pixels through a network take longer than that.
-_PIXELS_WORTH_COMPILING = 1_000_000 * 32 * 32
+# Compiling takes about a minute, and saves a little on every activation. These many repay it:
+# on a CPU 250,000 passes through a ResNet-18, and on a GPU a million.
+_ACTIVATIONS_WORTH_COMPILING = {"cpu": 5e11, "cuda": 2e12}
 
 
 def choose_device(name: str | None) -> torch.device:
     name = name or ("cuda" if torch.cuda.is_available() else "cpu")
     kind, _, number = name.partition(":")
     if name == "cpu":
+        _keep_freed_memory()
         return torch.device(name)
     if kind != "cuda" or not (number or "0").isdecimal():
         raise Refused(f"--device must be cpu, cuda or cuda:N, not {name!r}.")
@@ -37,6 +41,21 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
+def _keep_freed_memory() -> None:
+    """glibc hands large blocks back to the kernel, so every step would fault them in again."""
+    libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
+    libc.mallopt(mmap_max, 0)
+    libc.mallopt(trim_threshold, 2**31 - 1)
+
+
+def fastest_dtype(device: torch.device, half: torch.dtype = torch.bfloat16) -> torch.dtype:
+    """`half` on a GPU and bfloat16 on a CPU, if there are instructions for it; or else float32."""
+    if device.type == "cuda":
+        native = half == torch.float16 or torch.cuda.is_bf16_supported(including_emulation=False)
+        return half if native else torch.float32
+    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
+
+
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
@@ -44,45 +63,46 @@ class Backend:
     compiled: bool = False
 
     @classmethod
-    def choose(cls, settings: Accelerated, *, half: torch.dtype, pixel_passes: int) -> Self:
-        """`half` suits the job on a GPU. `pixel_passes` is its pixels times its network passes."""
+    def choose(cls, settings: Accelerated, *, half: torch.dtype, activations: float) -> Self:
+        """`half` suits the job on a GPU. `activations` are those of all its network passes."""
         device = choose_device(settings.device)
-        on_gpu = device.type == "cuda"
-        if on_gpu:
+        if device.type == "cuda":
             torch.backends.cudnn.benchmark = True
-        else:
-            # glibc returns any block larger than the largest yet freed to the kernel, and a small
-            # network then spends a quarter of its time on page faults. It counts up to 32 MiB.
-            np.empty(31 * 2**20, np.uint8)
-        lacks_half = not on_gpu or (
-            half == torch.bfloat16 and not torch.cuda.is_bf16_supported(including_emulation=False)
-        )
-        dtype = torch.float32 if lacks_half else half
-        compiled = on_gpu and pixel_passes >= _PIXELS_WORTH_COMPILING
-        return cls(
-            device,
-            getattr(torch, settings.precision) if settings.precision else dtype,
-            compiled if settings.compile is None else settings.compile,
-        )
+        asked = settings.precision
+        dtype = getattr(torch, asked) if asked else fastest_dtype(device, half)
+        compiled = settings.compile
+        if compiled is None:
+            compiled = activations >= _ACTIVATIONS_WORTH_COMPILING[device.type]
+        return cls(device, dtype, compiled and _can_compile(device))
 
-    def prepare(self, module: nn.Module) -> Network:
-        """Move a module here, and return it as a function with float32 inputs and outputs."""
+    def __str__(self) -> str:
+        if self.device.type == "cuda":
+            place = f"{self.device} ({torch.cuda.get_device_name(self.device)})"
+        else:
+            threads = torch.get_num_threads()
+            place = f"the CPU ({threads} thread{'s' * (threads > 1)})"
+        precision = str(self.dtype).removeprefix("torch.")
+        return f"{place} in {precision}, {'compiled' if self.compiled else 'uncompiled'}"
+
+    def announce(self) -> None:
+        log.info(f"Running on {self}.")
+
+    def compile(self, function: Function) -> Function:
+        """The function as it runs here. Give it one shape of input: each is compiled anew."""
+        return _compiled(function) if self.compiled else function
+
+    def prepare(self, module: nn.Module, *, constant: bool = False) -> Network:
+        """Move a module here, and return it as a function with float32 inputs and outputs.
+
+        `constant` promises that its weights never change, so the compiler may rearrange them.
+        """
         module.to(self.device)
         if getattr(module, "accepts_channels_last", True):
             module.to(memory_format=torch.channels_last)
-        inner: Network = module
-        if self.compiled:
-            # All classifiers share one `forward`, and so would share the default limit of eight.
-            torch._dynamo.config.recompile_limit = 64
-            inner = torch.compile(module, dynamic=False)
-        if self.dtype == torch.float32:
-            return inner
-
-        def network(*inputs: Tensor | None) -> Tensor:
-            with torch.autocast(self.device.type, self.dtype):
-                output: Tensor = inner(*inputs)
-            return output.float()
-
+        network = partial(self.compile(_forward), module, self.device.type, self.dtype)
+        if constant and self.compiled:
+            # Not as an option of torch.compile: tracing must know too, to tell two networks apart.
+            return torch._inductor.config.patch(freezing=True)(network)
         return network
 
     def store_weights_halved(self, module: nn.Module) -> None:
@@ -93,63 +113,50 @@ class Backend:
 
     def tensor(self, array: np.ndarray) -> Tensor:
         """Copy an array here without waiting for the device's queue to drain."""
+        return self._staged(array).to(self.device, non_blocking=True)
+
+    def upload(self, array: np.ndarray, buffer: Tensor) -> None:
+        """The same, into a tensor that is here already."""
+        buffer.copy_(self._staged(array), non_blocking=True)
+
+    def _staged(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
-        if self.device.type == "cuda":
-            tensor = tensor.pin_memory()
-        return tensor.to(self.device, non_blocking=True)
+        return tensor.pin_memory() if self.device.type == "cuda" else tensor
 
     def images(self, pixels: np.ndarray) -> Tensor:
-        """8-bit N×H×W×C pixels as float32 N×C×H×W images in [0, 1], channels-last."""
-        return self.tensor(pixels).permute(0, 3, 1, 2) / 255
+        return to_images(self.tensor(pixels))
 
 
-class Batcher:
-    """Runs a function over an array in batches. An automatic size is halved if memory runs out."""
+def to_images(pixels: Tensor) -> Tensor:
+    """8-bit N×H×W×C pixels as float32 N×C×H×W images in [0, 1], channels-last."""
+    return pixels.permute(0, 3, 1, 2) / 255
 
-    def __init__(
-        self, backend: Backend, size: int | None, *, pixels: int, rows: int, cost: int = 1
-    ) -> None:
-        """Size batches for arrays of `rows` images of `pixels` each.
 
-        `cost` is the network's memory for each pixel, as a multiple of a ResNet-18's.
-        """
-        self._automatic, self._pad = size is None, backend.compiled
-        if backend.device.type == "cuda":
-            budget = torch.cuda.get_device_properties(backend.device).total_memory // 16_000
-        else:
-            budget = 32 * 1024  # what stays in a processor's cache
-        limit = max(1, budget // (pixels * cost))
-        # Equal batches, so that the last one wastes little on padding.
-        self.size = min(rows, size or math.ceil(rows / math.ceil(rows / limit)))
+def _forward(module: nn.Module, device: str, dtype: torch.dtype, *inputs: Tensor | None) -> Tensor:
+    if dtype == torch.float32:
+        return module(*inputs)
+    with torch.autocast(device, dtype):
+        return module(*inputs).float()
 
-    def collect(
-        self,
-        function: Callable[[np.ndarray], Tensor],
-        array: np.ndarray,
-        progress: Progress | None = None,
-    ) -> np.ndarray:
-        """The function's rows for all of `array`. They leave the device together, at the end."""
-        results = []
-        start = 0
-        while start < len(array):
-            batch = array[start : start + self.size]
-            count = len(batch)
-            if self._pad and count < self.size:
-                # Another shape would compile the network again.
-                batch = np.concatenate([batch, batch[-1:].repeat(self.size - count, axis=0)])
-            try:
-                result = function(batch)
-            except torch.OutOfMemoryError:
-                if not self._automatic or self.size == 1:
-                    raise
-                self.size //= 2
-                log.warning(f"Out of memory. Going on with batches of {self.size:,}.")
-                continue
-            results.append(result[:count])
-            start += count
-            if progress:
-                progress.advance(count)
-        return torch.cat(results).cpu().numpy()
+
+@cache
+def _compiled(function: Function) -> Function:
+    # All networks share one `_forward`, and so would share the default limit of eight.
+    torch._dynamo.config.recompile_limit = 64
+    return cast(Function, torch.compile(function, dynamic=False))
+
+
+@cache
+def _can_compile(device: torch.device) -> bool:
+    try:
+        _compiled(lambda x: x.sin() + 1)(torch.zeros(64, device=device))
+    except Exception as error:  # the compiler's errors share no narrower base
+        log.warning(
+            "torch.compile does not work here, so this job goes on uncompiled. It needs a C++ "
+            f"compiler and Python's headers, and said: {str(error).strip().splitlines()[0]}"
+        )
+        return False
+    return True
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
+from proxygen.errors import Refused
 from proxygen.progress import log
 from proxygen.settings import data, inference, training
 from proxygen.settings.base import Settings, flag
@@ -68,7 +69,10 @@ def stage(
             settings = declared(*args, **keywords)
             started = started_with(settings)
             left_open = [name for name in started if keywords.get(name) is None]
-            resumed = replace(settings, **{name: started[name] for name in left_open})
+            try:
+                resumed = replace(settings, **{name: started[name] for name in left_open})
+            except Refused:
+                return run(settings)  # it conflicts with the folder, which will say how
             for name in left_open:
                 if getattr(settings, name) not in (None, (), getattr(resumed, name)):
                     log.info(f"Going on with {flag(name)} {started[name]}, as this folder began.")

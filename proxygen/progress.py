@@ -18,7 +18,7 @@ class Progress:
     def __init__(self, title: str, total: int, unit: str, *, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
         self.done = self.done_at_start = self.done_at_line = done
-        self.note = ""
+        self.begin("")
         self.start = self.last_line = time.monotonic()
         self.bar = tqdm(
             desc=title,
@@ -27,6 +27,7 @@ class Progress:
             unit=f" {unit}",
             dynamic_ncols=True,
             delay=0.5,
+            miniters=0,
             disable=not (sys.stderr.isatty() and log.isEnabledFor(logging.INFO)),
         )
 
@@ -45,6 +46,16 @@ class Progress:
             self.bar.update(amount)
         elif time.monotonic() - self.last_line >= SECONDS_BETWEEN_LINES:
             self._log_line()
+
+    def begin(self, task: str) -> None:
+        """Name what is being done for the units in hand."""
+        self.note, self._task, self._passes = task, task, 0
+
+    def count_passes(self, amount: int) -> None:
+        """Show that task moving, while no unit is finished."""
+        self._passes += amount
+        self.note = f"{self._task}: {self._passes:,} passes".removeprefix(": ")
+        self.advance(0)
 
     def _log_line(self) -> None:
         self.last_line, self.done_at_line = time.monotonic(), self.done

@@ -66,7 +66,7 @@ def samples(shared, generator):
 
 @pytest.fixture(scope="session")
 def labels(shared, samples, labellers):
-    proxygen.label(images=samples, classifier=labellers, out=shared / "labels")
+    proxygen.label(images=samples, classifier=labellers, precision="float32", out=shared / "labels")
     return shared / "labels"
 
 

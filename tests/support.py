@@ -21,7 +21,7 @@ from proxygen.commands import COMMANDS
 # Overrides that take the digits pipeline through every stage in seconds.
 SMALL_DIGITS = ["generator.steps=20", "fit_classifier.steps=40", "labeller-b.arch=small-silu"]
 SMALL_DIGITS += ["sample.count=200", "sample.steps=4", "proxy.min_confidence=0.2"]
-SMALL_DIGITS += ["train.steps=10", "evaluate.count=50"]
+SMALL_DIGITS += ["train.steps=10", "evaluate.count=50", "evaluate.attack=pgd"]
 
 # Processes fork from a server that has torch loaded, so each starts in milliseconds.
 _processes = multiprocessing.get_context("forkserver")

@@ -134,6 +134,7 @@ def test_the_filter_drops_copies_and_ranks_by_realism(planted, labellers, tmp_pa
         data=root / "real",
         copies=True,
         discriminator=discriminator,
+        precision="float32",
         out=tmp_path / "l",
     )
     everything = {"labels": tmp_path / "l", "min_confidence": 0, "agreement": False}

@@ -1,3 +1,8 @@
+import logging
+import re
+from collections import Counter
+from functools import partial
+
 import numpy as np
 import pyautoattack
 import pytest
@@ -6,9 +11,11 @@ from scipy import stats
 from support import read_all, read_tables
 
 import proxygen
+from proxygen import progress
 from proxygen.attacks.pgd import ascend, wrong_class_odds
 from proxygen.attacks.threat import Threat
 from proxygen.errors import Refused
+from proxygen.evaluation import suites
 from proxygen.evaluation.intervals import wilson
 from proxygen.noise import ImageNoise
 
@@ -142,6 +149,76 @@ def test_autoattack_equals_the_authors_called_directly(norm, eps, robust, digits
         result.suite == "autoattack (standard)"
         and 0 < result.robust_accuracy < result.clean_accuracy
     )
+
+
+@pytest.fixture
+def attacked(monkeypatch):
+    """How many images each of the authors' attacks is given."""
+    counts, build = Counter(), suites._authors_attacks
+
+    def counted(name, attack, clean, *others):
+        counts[name] += len(clean)
+        return attack(clean, *others)
+
+    def counting(*arguments):
+        return {name: partial(counted, name, each) for name, each in build(*arguments).items()}
+
+    monkeypatch.setattr(suites, "_authors_attacks", counting)
+    return counts
+
+
+@pytest.mark.parametrize("has_bfloat16", [False, True])
+def test_quick_is_exact_on_a_linear_model_and_samples_the_costly_attacks(
+    has_bfloat16, linear, attacked, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_bfloat16)
+    root, margins = linear
+    settings = {"model": f"{root}/model.py:plain", "data": root, "eps": 0.015, "out": tmp_path}
+    result = proxygen.evaluate(**settings, attack="quick", sample_count=10)
+    robust = margins > 0.015 * np.abs(W).sum()
+    assert [why is None for why in read_tables(tmp_path)["broken_by"]] == robust.tolist()
+    assert attacked["square"] == attacked["fab-t"] == robust[:10].sum() > 0
+    assert attacked["apgd-ce"] >= 108 and "fab-t and square on 10" in str(result)
+    assert "autoattack" not in str(result).lower()
+
+
+def test_quick_tries_everything_on_all_images_once_its_sample_needs_it(linear, tmp_path):
+    settings = {"model": f"{linear[0]}/model.py:masked", "data": linear[0], "eps": 4 / 255}
+    settings |= {"attack": "quick", "count": 24, "sample_count": 8, "shard_size": 16}
+    # This worker's own share is the second shard, which is not in the sample.
+    assert not proxygen.evaluate(**settings, worker="1/2", out=tmp_path).complete
+    assert "square" in read_tables(tmp_path)["broken_by"][8:]
+    result = proxygen.evaluate(**settings, worker="0/2", out=tmp_path)
+    assert result.sample_count is None and "Square broke" in result.warnings[0]
+
+
+def test_quick_searches_again_where_half_precision_was_wrong(linear):
+    root, margins = linear
+    exact = proxygen.load_classifier(f"{root}/model.py:plain")
+    pixels, labels = read_all(root / "test.npz")
+    clean, labels = torch.from_numpy(pixels).permute(0, 3, 1, 2) / 255, torch.tensor(labels)
+
+    def misleading(images):
+        return -exact(images)
+
+    suite = suites.quick_suite(exact, misleading, Threat("linf", 0.015), 2, seed=0)
+    rows = torch.from_numpy(margins > 0)
+    proposed = suite.attacks["apgd-ce"](clean[rows], labels[rows], labels[rows])
+    survived = exact(proposed).argmax(1) == labels[rows]
+    assert survived.tolist() == (margins[rows] > 0.015 * np.abs(W).sum()).tolist()
+
+
+def test_quick_agrees_with_autoattack_and_shows_progress_within_a_shard(
+    robust, digits, caplog, monkeypatch
+):
+    monkeypatch.setattr(progress, "SECONDS_BETWEEN_LINES", 0.01)
+    caplog.set_level(logging.INFO, "proxygen")
+    full, quick = (
+        proxygen.evaluate(model=robust, data=digits, count=40, eps=0.17, attack=each, **sample)
+        for each, sample in [("autoattack", {}), ("quick", {"sample_count": 5})]
+    )
+    assert 0.1 < quick.robust_accuracy == full.robust_accuracy < 0.9 and quick.suite == "quick"
+    assert len(set(re.findall(r"0/40 images.* square .* ([\d,]+) passes", caplog.text))) > 5
 
 
 def test_evaluation_splits_across_workers_and_extends(robust, digits, tmp_path):

@@ -1,3 +1,4 @@
+import contextlib
 import json
 import os
 import pty
@@ -102,8 +103,14 @@ def test_a_terminal_gets_a_bar_with_rate_and_time_left(generator, tmp_path):
         "--out",
         tmp_path,
     ]
-    subprocess.run([sys.executable, "-m", "proxygen", *arguments], stderr=terminal, check=True)
-    shown = os.read(screen, 2**16).decode()
+    process = subprocess.Popen([sys.executable, "-m", "proxygen", *arguments], stderr=terminal)
+    os.close(terminal)
+    written = b""
+    with contextlib.suppress(OSError):  # which is how a terminal ends
+        while True:
+            written += os.read(screen, 2**16)
+    assert process.wait() == 0
+    shown = written.decode()
     assert "%|" in shown and "images/s" in shown and "<00:0" in shown
 
 

@@ -39,6 +39,7 @@ def assert_same_weights(first, second):
 def training(digits, proxy):
     """Plain SGD on a network with no BatchNorm, so that equal weights mean equal gradients."""
     flags = "--batch-size 14 --gamma 0.3 --optimizer sgd --lr 0.1 --crop 1 --attack-steps 2"
+    flags += " --precision float32"  # half precision rounds each rank's sums differently
     return [
         "train",
         "--real",

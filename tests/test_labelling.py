@@ -205,7 +205,9 @@ def test_outside_labellers_score_as_the_network_inside_them(
     stand_ins, samples, labels, digits, tmp_path
 ):
     references = [f"{stand_ins}:{name}" for name in ("lanet", "splitnet", "backwards")]
-    result = proxygen.label(images=samples, classifier=references, data=digits, out=tmp_path / "l")
+    result = proxygen.label(
+        images=samples, classifier=references, data=digits, precision="float32", out=tmp_path / "l"
+    )
     assert min(result.accuracies) > 0.9
     theirs, ours = read_tables(tmp_path / "l"), read_tables(labels)
     assert theirs["predictions"] == [row[:1] * 3 for row in ours["predictions"]]

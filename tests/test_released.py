@@ -19,6 +19,8 @@ from support import SMALL_DIGITS, everything, read_all, read_tables
 import proxygen
 
 RELEASE = "a291fbd"  # format 1
+# The attack is left to the pipeline, whose choice has changed since.
+OVERRIDES = [each for each in SMALL_DIGITS if not each.startswith("evaluate.attack")]
 SAMPLE = {"model": "run/generator", "shard_size": 20}
 EVALUATE = {"model": "run/model", "data": "run/real", "count": 60, "shard_size": 20}
 _SHORT = {"steps": 12, "batch_size": 16, "checkpoint_every": 6}
@@ -29,6 +31,8 @@ TRAININGS = {
     "labeller": ("fit_classifier", _SHORT | {"data": "run/real"}),
     "generator": ("fit_generator", _SHORT | {"data": "run/real", "width": 8}),
 }
+# They are derived from the parts at every call, and may gain keys.
+REWRITTEN = ("report.html", "summary.json")
 
 WRITE = f"""
 import contextlib, proxygen, torch
@@ -36,7 +40,7 @@ from unittest import mock
 from proxygen.training.loop import Loop
 
 torch.set_num_threads(1)
-proxygen.run(pipeline="digits", set={SMALL_DIGITS}, out="run")
+proxygen.run(pipeline="digits", set={OVERRIDES}, out="run")
 images = torch.rand(8, 1, 8, 8)
 torch.save([images, proxygen.load_classifier("run/labeller-a")(images)], "logits.pt")
 proxygen.certify(**{EVALUATE}, sigma=0.25, draws=50, out="certified")
@@ -81,11 +85,11 @@ def released(written, tmp_path, monkeypatch):
 def test_a_finished_run_opens_whole_and_is_left_alone(released):
     def work():
         files = everything(released)
-        return {path: files[path] for path in files if path.suffix != ".html"}
+        return {path: files[path] for path in files if path.name not in REWRITTEN}
 
     before = work()
     assert proxygen.verify(dir="run").to_redo == 0 and proxygen.status(dir="run").complete
-    proxygen.run(pipeline="digits", set=SMALL_DIGITS, out="run")
+    proxygen.run(pipeline="digits", set=OVERRIDES, out="run")
     proxygen.certify(**EVALUATE, sigma=0.25, draws=50, out="certified")
     proxygen.assess(
         proxy="run/proxy",
@@ -125,7 +129,7 @@ def test_a_run_extends_without_redoing_a_shard(released):
         return {path: files[path] for path in files if path.suffix in (".tar", ".parquet")}
 
     before, kept = shards(), len(proxygen.open_dataset("run/proxy"))
-    proxygen.run(pipeline="digits", set=[*SMALL_DIGITS, "sample.count=300"], out="run")
+    proxygen.run(pipeline="digits", set=[*OVERRIDES, "sample.count=300"], out="run")
     assert before.items() < shards().items() and len(proxygen.open_dataset("run/proxy")) > kept
 
 

@@ -16,7 +16,8 @@ from scipy import stats
 from support import everything, outputs, read_all, save_generator
 
 import proxygen
-from proxygen.backend import Backend, Batcher
+from proxygen.backend import Backend
+from proxygen.batching import Batcher
 from proxygen.errors import Refused
 from proxygen.generators.ddpm import DDPM, NetworkDenoiser
 from proxygen.generators.generator import Level
@@ -131,7 +132,14 @@ def test_noise_is_normal_and_each_images_own():
     assert len(torch.cat([first, second, *others]).unique(dim=0)) == 4000
 
 
-@pytest.mark.parametrize("options", [{}, {"upsample_type": "resnet", "downsample_type": "resnet"}])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {},
+        {"attention_head_dim": None, "mid_block_scale_factor": 2},
+        {"upsample_type": "resnet", "downsample_type": "resnet"},
+    ],
+)
 def test_the_fast_network_equals_the_plain_one(options, tmp_path):
     unet = load_generator(str(save_generator(tmp_path, **options))).unet
     fast = Backend(torch.device("cpu")).prepare(for_sampling(copy.deepcopy(unet)))
@@ -239,10 +247,10 @@ def test_running_out_of_memory_halves_only_an_automatic_batch():
 
     # A compiled network must see one shape, so a short last batch is padded.
     backend = Backend(torch.device("cpu"), compiled=True)
-    result = Batcher(backend, None, pixels=1, rows=35).collect(work, np.arange(35))
+    result = Batcher(backend, None, activations=1, rows=35).collect(work, np.arange(35))
     assert result.tolist() == list(range(35)) and sizes == [35, 17, 8, 8, 8, 8, 8]
     with pytest.raises(torch.OutOfMemoryError):
-        Batcher(backend, 35, pixels=1, rows=35).collect(work, np.arange(35))
+        Batcher(backend, 35, activations=1, rows=35).collect(work, np.arange(35))
 
 
 def test_a_fitted_conditional_generator_draws_its_classes(tmp_path, digits, labellers):

@@ -1,8 +1,10 @@
+import contextlib
 import io
 import json
 import pickle
-import resource
 import shutil
+import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -109,14 +111,57 @@ def test_open_dataset_works_in_a_dataloader(proxy):
     assert torch.cat([labels for _, labels in loader]).tolist() == kept
 
 
-def test_many_shards_stay_within_the_file_limit(tmp_path, generator):
+READ_TWICE = """
+import os, resource, sys, numpy
+from proxygen.store.dataset import Dataset, Path
+from proxygen.store.reader import Reader
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (300, int(sys.argv[2])))
+reader, opened = Reader([Dataset.open(Path(sys.argv[1]))]), []
+first = reader.read(numpy.arange(600)).pixels
+sys.addaudithook(lambda event, arguments: event == "open" and opened.append(arguments))
+assert (reader.read(numpy.arange(600)).pixels == first).all()
+print(len(opened))
+"""
+
+
+def test_600_shards_are_opened_once_and_a_lower_file_limit_is_kept(tmp_path, generator):
     proxygen.sample(model=generator, count=600, shard_size=1, steps=1, out=tmp_path)
-    limits = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (512, limits[1]))
-    try:
-        assert len(read_all(tmp_path)[0]) == 600
-    finally:
-        resource.setrlimit(resource.RLIMIT_NOFILE, limits)
+    roomy, tight = (
+        int(subprocess.check_output([sys.executable, "-c", READ_TWICE, tmp_path, hard_limit]))
+        for hard_limit in ("1024", "512")
+    )
+    assert roomy == 0 and 0 < tight < 600
+
+
+def test_processes_share_the_hashing_but_trust_only_the_same_file(pool, tmp_path, monkeypatch):
+    check, hashed = Folder.require_intact, []
+    monkeypatch.setattr(
+        Folder,
+        "require_intact",
+        lambda folder, receipt, hashes=True: (
+            hashes and hashed.append(receipt.index),
+            check(folder, receipt, hashes=hashes),
+        ),
+    )
+
+    def second_hashes(first_path):
+        """What the second of two processes hashes, given what the first tells it."""
+        told = []
+        with contextlib.suppress(Refused):
+            first = Reader([Dataset.open(first_path)])
+            first.check_all(slice(0, None, 2), lambda stamps: told.append(stamps.copy()))
+        hashed.clear()
+        second = Reader([Dataset.open(pool)])
+        second.check_all(slice(1, None, 2), lambda stamps: np.add(stamps, told[0], out=stamps))
+        second.read(np.arange(250))
+        return sorted(hashed)
+
+    assert second_hashes(pool) == [1]
+    assert second_hashes(shutil.copytree(pool, tmp_path / "local copy")) == [0, 1, 2]
+    flip_byte(pool / "000002.tar", 5)
+    with pytest.raises(Refused, match="000002.tar is altered"):
+        second_hashes(pool)
 
 
 @pytest.fixture

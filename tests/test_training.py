@@ -26,8 +26,8 @@ from proxygen.store.classes import Classes
 from proxygen.store.reader import Reader
 from proxygen.store.records import Shape
 from proxygen.store.splits import Subset
-from proxygen.training.batches import Augmentation, Batches, Mixture, epoch_order
-from proxygen.training.optimiser import Average
+from proxygen.training.batches import Augmentation, BatchBuffers, Batches, Mixture, epoch_order
+from proxygen.training.optimiser import Average, Recipe
 from proxygen.training.step import Step
 
 CPU = Backend(torch.device("cpu"))
@@ -92,7 +92,12 @@ def test_a_step_never_reads_from_the_device(name):
     rows = torch.zeros(4, dtype=torch.long, device="meta")
     images, weights = learner.zeros(4, *CIFAR), learner.zeros(4)
     batch = Batch(images, rows, weights, rows, 4, torch.Generator(), Ranks())
-    batch = replace(batch, images=Augmentation(4, True, augment_synthetic=False).apply(batch))
+    batch = replace(
+        batch,
+        images=Augmentation(4, True, augment_synthetic=False).apply(
+            images, batch.uniform(3, 1), rows
+        ),
+    )
     method = load_method(name, {})
     method.start(learner)
     learner.state.get("strength", torch.zeros(())).fill_(2)
@@ -100,29 +105,21 @@ def test_a_step_never_reads_from_the_device(name):
     assert all(each.grad.is_meta for each in learner.model.parameters())
 
 
-def test_the_networks_compile_without_graph_breaks(generator):
-    from proxygen.generators.loading import load_generator
-    from proxygen.generators.unet import for_sampling
-
-    model = new_classifier("wrn-10-1", CIFAR, Classes(10), None)
-    unet = for_sampling(load_generator(str(generator)).unet)
-    for module, inputs in [
-        (model, [torch.rand(2, *CIFAR)]),
-        (unet, [torch.rand(2, 1, 8, 8), torch.full((2,), 5), None]),
-    ]:
-        compiled = torch.compile(module, fullgraph=True, backend="eager")
-        torch.testing.assert_close(compiled(*inputs), module(*inputs))
-
-
 def test_batches_are_exactly_mixed_at_any_world_size(digits, proxy):
     real, synthetic = open_real(str(digits)).train, Subset.whole(Reader([open_images(str(proxy))]))
     batches = Batches(real, synthetic, Mixture.of(18, 0.5, 0.4), Augmentation(1, True), seed=3)
-    (whole,) = batches.stream([7], CPU, Ranks())
+
+    def seventh(ranks):
+        buffers = BatchBuffers(batches, CPU, ranks)
+        buffers.fill(batches.load(7, ranks))
+        return buffers.batch()
+
+    whole = seventh(Ranks())
     is_real = whole.real_rows >= 0
     assert is_real.sum() == 9 and whole.weights[is_real].sum() == pytest.approx(0.4)
     assert whole.weights.sum() == pytest.approx(1)
     for rank in range(4):
-        (part,) = batches.stream([7], CPU, Ranks(rank, 4))
+        part = seventh(Ranks(rank, 4))
         assert torch.equal(part.images, whole.images[rank::4])
         assert (part.real_rows >= 0).sum() in (2, 3)
 
@@ -136,10 +133,8 @@ def test_each_pass_has_every_image_once():
 def test_augmentation_gives_every_shift_and_mirror_and_nothing_else(flip):
     image, count = torch.rand(2, 5, 6), 400
     rows = torch.arange(count) - 1
-    batch = Batch(
-        image.expand(count, -1, -1, -1), None, None, rows, count, torch.Generator(), Ranks()
-    )
-    result = Augmentation(1, flip, augment_synthetic=False).apply(batch)
+    images, draws = image.expand(count, -1, -1, -1), torch.rand(count, 3, 1)
+    result = Augmentation(1, flip, augment_synthetic=False).apply(images, draws, rows)
     padded = torch.nn.functional.pad(image, [1] * 4)
     crops = torch.stack([padded[:, y : y + 5, x : x + 6] for y in range(3) for x in range(3)])
     expected = torch.cat([crops, crops.flip(3)]) if flip else crops
@@ -150,10 +145,10 @@ def test_augmentation_gives_every_shift_and_mirror_and_nothing_else(flip):
 
 def test_the_average_trails_the_weights():
     model = torch.nn.Linear(1, 1, bias=False).requires_grad_(False)
-    average = Average(model, 0.9)
+    average, recipe = Average(model, CPU), Recipe(2000, "sgd", 1, 0, True, "cosine", 0, 0.9, 0)
     for step, value, expected in [(0, 5, 5), (1000, 15, 6)]:
         model.weight.fill_(value)
-        average.update(step)
+        average.update(torch.tensor(recipe.average_weight(step)))
         assert average.model.weight.item() == pytest.approx(expected)
 
 

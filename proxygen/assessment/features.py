@@ -7,11 +7,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from proxygen.backend import Backend, Batcher, measuring
+from proxygen.backend import Backend, measuring
+from proxygen.batching import Batcher, count_activations
 from proxygen.classifiers.classifier import Classifier
 from proxygen.errors import Refused
 from proxygen.evaluation.intervals import Estimate
-from proxygen.store.records import Bytes, Shape
+from proxygen.store.records import Bytes
 
 _NEIGHBOURS = 3
 _RESAMPLES = 10
@@ -23,6 +24,8 @@ def features_and_logits(
     """The features are what the last dense layer takes in, or the logits if there is none."""
     network, taken = backend.prepare(model), list[Tensor]()
     assert model.classes
+    activations = count_activations(network, backend.images(pixels[:2]))
+    batcher = Batcher(backend, None, activations=activations, rows=len(pixels))
 
     @torch.no_grad()
     def on_batch(batch: Bytes) -> Tensor:
@@ -34,11 +37,9 @@ def features_and_logits(
         layer.register_forward_pre_hook(lambda _, inputs: taken.append(inputs[0]))
         for layer in dense
     ]
-    _, height, width, channels = pixels.shape
-    area = model.input_area(Shape(channels, height, width))
     try:
         with measuring():
-            both = Batcher(backend, None, pixels=area, rows=len(pixels)).collect(on_batch, pixels)
+            both = batcher.collect(on_batch, pixels)
     finally:
         for hook in hooks:
             hook.remove()

@@ -6,7 +6,8 @@ from torch import Tensor
 
 from proxygen.attacks.pgd import ascend, wrong_class_odds
 from proxygen.attacks.threat import Threat
-from proxygen.backend import Backend, Batcher, Network, measuring
+from proxygen.backend import Backend, Network, measuring
+from proxygen.batching import WITH_GRADIENTS, Batcher, count_activations
 from proxygen.noise import ImageNoise
 from proxygen.settings.common import Norm
 from proxygen.store.records import Images, Integers
@@ -37,6 +38,7 @@ def margins(network: Network, images: Images, norm: Norm, backend: Backend) -> n
             safe, broken = safe.where(wrong, radii), radii.where(wrong, broken)
         return broken * (network(clean).argmax(dim=1) == truth)
 
-    batcher = Batcher(backend, None, pixels=pixels[0, ..., 0].size, rows=len(pixels), cost=2)
+    activations = WITH_GRADIENTS * count_activations(network, backend.images(pixels[:2]))
+    batcher = Batcher(backend, None, activations=activations, rows=len(pixels))
     with measuring():
         return batcher.collect(on_batch, np.arange(len(pixels)))

@@ -39,20 +39,43 @@ def step_size(threat: Threat, steps: int) -> float:
 @torch.enable_grad()
 def input_gradient(network: Network, images: Tensor, objective: Objective) -> tuple[Tensor, Tensor]:
     """The gradient and the logits. Nothing is left on the network's weights."""
-    images = images.detach().requires_grad_()
-    logits = network(images)
-    (gradient,) = torch.autograd.grad(objective(logits).sum(), images)
-    return gradient, logits.detach()
+
+    def total(images: Tensor) -> tuple[Tensor, Tensor]:
+        logits = network(images)
+        return objective(logits).sum(), logits.detach()
+
+    if torch.compiler.is_compiling():
+        # The compiler sees through this form alone, which not every outside network allows.
+        return torch.func.grad(total, has_aux=True)(images)
+    value, logits = total(images := images.detach().requires_grad_())
+    return torch.autograd.grad(value, images)[0], logits
+
+
+def projected_step(
+    network: Network,
+    clean: Tensor,
+    start: Tensor,
+    objective: Objective,
+    threat: Threat,
+    size: float,
+) -> Tensor:
+    gradient, _ = input_gradient(network, start, objective)
+    return threat.project(start + size * threat.steepest(gradient), clean)
 
 
 def ascend(
-    network: Network, clean: Tensor, start: Tensor, objective: Objective, threat: Threat, steps: int
+    network: Network,
+    clean: Tensor,
+    start: Tensor,
+    objective: Objective,
+    threat: Threat,
+    steps: int,
+    step: Callable[..., Tensor] = projected_step,
 ) -> Tensor:
     """The last of `steps` projected steps. It never waits for the device, so training uses it."""
     images, size = start, step_size(threat, steps)
     for _ in range(steps):
-        gradient, _ = input_gradient(network, images, objective)
-        images = threat.project(images + size * threat.steepest(gradient), clean)
+        images = step(network, clean, images, objective, threat, size)
     return images
 
 

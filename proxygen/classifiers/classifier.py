@@ -1,6 +1,5 @@
 """A network with its own preprocessing, and what is known about it."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -10,6 +9,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from proxygen.attacks.threat import Threat
+from proxygen.batching import count_activations
 from proxygen.errors import Refused
 from proxygen.store.classes import Classes
 from proxygen.store.records import Shape
@@ -78,9 +78,12 @@ class Classifier(nn.Module):
         top, left = round((size[0] - height) / 2), round((size[1] - width) / 2)
         return images[:, :, top : top + height, left : left + width]
 
-    def input_area(self, shape: Shape) -> int:
-        """The pixels that the network works on for an image of this shape."""
-        return math.prod(self.preprocessing.size or shape[1:])
+    def activations(self, shape: Shape) -> int:
+        """The size of a pass over one image of this shape."""
+        training = self.training
+        count = count_activations(self.eval(), torch.zeros(2, *shape, device=self.mean.device))
+        self.train(training)
+        return count
 
     def inspect(self, shape: Shape, owner: str) -> Classes:
         """Try images of `owner`'s shape, and learn what the network gives for them."""

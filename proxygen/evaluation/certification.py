@@ -8,7 +8,8 @@ import torch
 from scipy import stats
 from torch import Tensor
 
-from proxygen.backend import Batcher, Network
+from proxygen.backend import Network
+from proxygen.batching import Batcher
 from proxygen.noise import derive_seed
 
 ABSTAINED = -1

@@ -1,6 +1,6 @@
 """The attacks that an evaluation runs in turn, each on the images that are still unbroken."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 
@@ -16,11 +16,18 @@ from proxygen.noise import ImageNoise, derive_seed
 # From clean images, their labels and their numbers, to the images that it proposes instead.
 Attack = Callable[[Tensor, Tensor, Tensor], Tensor]
 
+# They are four fifths of AutoAttack's work, and seldom break an image that APGD did not.
+COSTLY = ("fab-t", "square")
+
 
 @dataclass(frozen=True)
 class Suite:
     name: str
     attacks: Mapping[str, Attack]
+
+    def without(self, names: Sequence[str]) -> "Suite":
+        kept = {name: attack for name, attack in self.attacks.items() if name not in names}
+        return Suite(self.name, kept)
 
 
 def gradient_suite(
@@ -42,8 +49,42 @@ def gradient_suite(
 
 def autoattack_suite(network: Network, threat: Threat, classes: int, seed: int) -> Suite:
     """Standard AutoAttack (Croce and Hein 2020), or as much of it as this many classes allow."""
+    attacks = _authors_attacks(network, threat, classes, seed)
+    if "apgd-t" in attacks:
+        return Suite("autoattack (standard)", attacks)
+    return Suite(f"autoattack without apgd-t ({', '.join(attacks)})", attacks)
+
+
+def quick_suite(
+    network: Network, half: Network | None, threat: Threat, classes: int, seed: int
+) -> Suite:
+    """The same attacks, with APGD searching on a `half`-precision network if there is one.
+
+    FAB and Square follow changes in the logits that half precision would round away.
+    """
+    exact = _authors_attacks(network, threat, classes, seed)
+    searches = _authors_attacks(half, threat, classes, seed) if half else {}
+
+    def attack(name: str, clean: Tensor, labels: Tensor, numbers: Tensor) -> Tensor:
+        assert half
+        proposed = searches[name](clean, labels, numbers)
+        # APGD stops at what it takes for a mistake. If float32 sees none, it searches again there.
+        gave_up = (proposed != clean).flatten(1).any(dim=1) | (half(clean).argmax(dim=1) != labels)
+        rows = gave_up & (network(proposed).argmax(dim=1) == labels)
+        if rows.any():
+            proposed[rows] = exact[name](clean[rows], labels[rows], numbers[rows])
+        return proposed
+
+    attacks = exact | {name: partial(attack, name) for name in searches if name not in COSTLY}
+    return Suite("quick" if "apgd-t" in attacks else "quick without apgd-t", attacks)
+
+
+def _authors_attacks(
+    network: Network, threat: Threat, classes: int, seed: int
+) -> dict[str, Attack]:
     authors = pyautoattack.AutoAttack(
-        _with_contiguous_gradients(network),
+        # A channels-last network gives channels-last gradients, on which their `view` fails.
+        lambda images: network(images.flatten().view(images.shape)),
         norm="Linf" if threat.norm == "linf" else "L2",
         eps=threat.eps,
         seed=seed,
@@ -58,11 +99,8 @@ def autoattack_suite(network: Network, threat: Threat, classes: int, seed: int) 
         "fab-t": authors.fab,
         "square": authors.square,
     }
-    name = "autoattack (standard)"
     if classes < 4:
-        # Its loss is scaled by the third and fourth largest logits.
-        del members["apgd-t"]
-        name = f"autoattack without apgd-t ({', '.join(members)})"
+        del members["apgd-t"]  # its loss is scaled by the third and fourth largest logits
 
     def attack(member: str, clean: Tensor, labels: Tensor, numbers: Tensor) -> Tensor:
         members[member].device = clean.device
@@ -71,9 +109,4 @@ def autoattack_suite(network: Network, threat: Threat, classes: int, seed: int) 
             proposed: Tensor = members[member].perturb(clean.contiguous(), labels)
         return proposed.detach()
 
-    return Suite(name, {member: partial(attack, member) for member in members})
-
-
-def _with_contiguous_gradients(network: Network) -> Network:
-    """A channels-last network gives channels-last gradients, on which the attacks' `view` fails."""
-    return lambda images: network(images.flatten().view(images.shape))
+    return {member: partial(attack, member) for member in members}

@@ -11,10 +11,12 @@ from torch import Tensor
 
 from proxygen.attacks.pgd import input_gradient, wrong_class_odds
 from proxygen.attacks.threat import Threat
-from proxygen.backend import Backend, Batcher, Network
+from proxygen.backend import Backend, Network
+from proxygen.batching import Batcher
 from proxygen.errors import Refused
 from proxygen.evaluation.suites import Attack, Suite
 from proxygen.noise import ImageNoise
+from proxygen.progress import Progress
 from proxygen.store.records import Bytes, Integers
 
 # What `broken_by` says of an image that needs no attack, and of one that withstands them all.
@@ -31,6 +33,7 @@ class Evaluator:
     pixels: Bytes
     labels: Integers
     numbers: Integers
+    progress: Progress | None = None
 
     def predictions(self, noise_sigma: float | None = None) -> Integers:
         def on_batch(images: Tensor, labels: Tensor, numbers: Tensor) -> Tensor:
@@ -49,6 +52,8 @@ class Evaluator:
         for name, attack in suite.attacks.items():
             rows = np.flatnonzero(verdicts == UNBROKEN)
             if len(rows) and threat.eps:
+                if self.progress:
+                    self.progress.begin(f"{name} at ε = {threat.eps:.4g} on {len(rows):,} images")
                 verdicts[rows[self._each(partial(self._breaks, name, attack, threat), rows)]] = name
         return verdicts
 

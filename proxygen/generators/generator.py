@@ -7,10 +7,12 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple, Protocol
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from proxygen.backend import Network
+from proxygen.batching import count_activations
 from proxygen.store.classes import Classes
 from proxygen.store.records import Shape
 
@@ -72,3 +74,10 @@ class Generator(ABC):
     @abstractmethod
     def to_files(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         """A folder that holds it, with these weights in place of `module`'s."""
+
+    def activations(self) -> int:
+        """The size of an evaluation for one image. The weights must still be on the CPU."""
+        labels = torch.zeros(1, dtype=torch.long) if self.classes else None
+        denoise = self.denoiser(self.network(training=True).eval(), labels, steps=1)
+        level = Level(0, float(self.sigmas[0]))
+        return count_activations(lambda x: denoise(x, level), torch.zeros(1, *self.noise_shape))

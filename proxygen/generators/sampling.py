@@ -1,56 +1,84 @@
 """From image numbers to 8-bit pixels."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from proxygen.backend import Backend
 from proxygen.errors import Refused
+from proxygen.generators import fitted
 from proxygen.generators.generator import Generator, Level
-from proxygen.generators.samplers import Sampler
-from proxygen.noise import ImageNoise
+from proxygen.generators.samplers import Noise, Sampler
+from proxygen.noise import ImageNoise, derive_seed
+from proxygen.progress import Progress
 from proxygen.store.records import Integers
 
 
 class Sampling:
-    """Draws a generator's images. Each depends only on the seed and its own number."""
+    """A generator on a backend. Each image depends only on the seed and its own number."""
 
-    def __init__(
-        self,
-        generator: Generator,
-        backend: Backend,
-        sampler: Sampler,
-        levels: Sequence[Level],
-        seed: int,
-    ) -> None:
-        self._backend, self._sampler, self._levels, self._seed = backend, sampler, levels, seed
-        self._generator, self._classes = generator, generator.classes
-        network = generator.network(training=False)
-        backend.store_weights_halved(network)
-        self._network = backend.prepare(network)
+    def __init__(self, generator: Generator, backend: Backend) -> None:
+        self._generator, self._backend = generator, backend
+        self._module = generator.network(training=False)
+        backend.store_weights_halved(self._module)
+        self._network = backend.prepare(self._module, constant=True)
 
     def labels(self, numbers: Integers) -> Integers | None:
         """Classes take turns, so that any stretch of a pool is balanced."""
-        return numbers % self._classes.count if self._classes else None
+        classes = self._generator.classes
+        return numbers % classes.count if classes else None
 
-    @torch.inference_mode()
-    def draw(self, numbers: Integers) -> Tensor:
+    @torch.no_grad()
+    def draw(
+        self, sampler: Sampler, levels: Sequence[Level], seed: int, numbers: Integers
+    ) -> Tensor:
         """N×H×W×C pixels, on the device."""
-        channels, height, width = self._generator.noise_shape
-        source = ImageNoise(self._seed, self._backend.tensor(numbers))
-
-        def noise() -> Tensor:
-            return source.normal(height, width, channels).permute(0, 3, 1, 2)
-
-        labels = self.labels(numbers)
-        on_device = None if labels is None else self._backend.tensor(labels)
-        denoiser = self._generator.denoiser(self._network, on_device, len(self._levels))
-        start = noise() * (1 + self._levels[0].sigma ** 2) ** 0.5
-        images = self._sampler(denoiser, start, self._levels, noise)
-        if not images.isfinite().all():
-            raise Refused(
-                f"The model gave NaN or infinity among images {numbers[0]} to {numbers[-1]}. "
-                "Check its weights; in half precision, try --precision float32."
-            )
+        denoise = self._generator.denoiser(self._network, self._labels_here(numbers), len(levels))
+        noise = self._noise(seed, numbers)
+        images = sampler(denoise, noise() * (1 + levels[0].sigma ** 2) ** 0.5, levels, noise)
+        _require_finite(images, f"among images {numbers[0]} to {numbers[-1]}")
         return ((images + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1)
+
+    @torch.no_grad()
+    def fit(self, steps: int, batch_size: int) -> fitted.FittedSampler:
+        """Fit a sampler, on noise that no pool has."""
+        generator = self._generator
+        numbers = np.arange(fitted.image_count(generator.noise_shape))
+        labels = self._labels_here(numbers)
+        # Uncompiled, since these batches have other sizes than the pool's.
+        network = replace(self._backend, compiled=False).prepare(self._module)
+        total = fitted.evaluations(generator.sigmas, steps) * len(numbers)
+
+        def in_batches(*inputs: Tensor | None) -> Tensor:
+            outputs = []
+            for first in range(0, len(numbers), batch_size):
+                rows = slice(first, first + batch_size)
+                outputs.append(network(*(None if each is None else each[rows] for each in inputs)))
+                progress.advance(len(outputs[-1]))
+            return _require_finite(torch.cat(outputs), "while the sampler was fitted")
+
+        with Progress("fit sampler", total, "evaluations") as progress:
+            noise = self._noise(derive_seed("fitted"), numbers)()
+            denoise = generator.denoiser(in_batches, labels, steps)
+            return fitted.fit(denoise, noise, generator.sigmas, steps)
+
+    def _labels_here(self, numbers: Integers) -> Tensor | None:
+        labels = self.labels(numbers)
+        return None if labels is None else self._backend.tensor(labels)
+
+    def _noise(self, seed: int, numbers: Integers) -> Noise:
+        channels, height, width = self._generator.noise_shape
+        source = ImageNoise(seed, self._backend.tensor(numbers))
+        return lambda: source.normal(height, width, channels).permute(0, 3, 1, 2)
+
+
+def _require_finite(values: Tensor, when: str) -> Tensor:
+    if not values.isfinite().all():
+        raise Refused(
+            f"The model gave NaN or infinity {when}. "
+            "Check its weights; in half precision, try --precision float32."
+        )
+    return values

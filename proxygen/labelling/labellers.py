@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from proxygen.backend import Backend, Batcher, Network
+from proxygen.backend import Backend, Network
+from proxygen.batching import Batcher
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import for_inference
 from proxygen.classifiers.loading import classifier_digest, load_classifier
@@ -30,13 +31,13 @@ class Labellers:
         self._batcher = Batcher(
             backend,
             batch_size,
-            pixels=max(model.input_area(dataset.shape) for model in models),
+            activations=max(model.activations(dataset.shape) for model in models),
             rows=max(shard.rows for shard in dataset.shards),
         )
 
     @cached_property
     def _networks(self) -> list[Network]:
-        return [for_inference(model, self._backend) for model in self._models]
+        return [for_inference(each, self._backend, gradients=False) for each in self._models]
 
     def score(self, pixels: Bytes, progress: Progress | None = None) -> tuple[Integers, np.ndarray]:
         """Predictions and float32 confidences, with a column for each classifier."""

@@ -1,9 +1,7 @@
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from proxygen.attacks.pgd import ascend, wrong_class_odds
+from proxygen.attacks.pgd import wrong_class_odds
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting
@@ -25,16 +23,15 @@ class AdaptiveEps(Method):
         # In units of ε.
         learner.state["radii"] = learner.zeros(learner.real_count) + 1
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
         if learner.progress <= self.warmup:
-            yield batch.backward(learner.loss(learner.pgd(batch), batch))
-            return
+            return learner.pgd(batch)
         frozen, table = learner.frozen(), learner.state["radii"]
 
-        def attack(radii: Tensor) -> Tensor:
+        def within(radii: Tensor) -> Tensor:
             threat, objective = learner.threat.stretched(radii), wrong_class_odds(batch.labels)
             start = threat.start(batch.images, batch)
-            return ascend(frozen, batch.images, start, objective, threat, learner.attack_steps)
+            return learner.ascend(start, batch, frozen, objective, threat)
 
         def is_right(images: Tensor) -> Tensor:
             with torch.no_grad():
@@ -44,7 +41,7 @@ class AdaptiveEps(Method):
         radii = table[batch.real_rows].where(batch.real_rows >= 0, table.mean())
         choice = (radii - self.probe).clamp_min(0)
         for candidate in (radii, radii + self.probe):
-            choice = candidate.where(is_right(attack(candidate)), choice)
+            choice = candidate.where(is_right(within(candidate)), choice)
         right = is_right(batch.images)
         radii = radii.lerp(choice * right, self.smoothing)
 
@@ -55,4 +52,4 @@ class AdaptiveEps(Method):
                 0, rows, batch.gather(radii), "mean", include_self=False
             )[:-1]
         )
-        yield batch.backward(learner.loss(attack(radii * right), batch))
+        return within(radii * right)

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-
 import numpy as np
 import torch
 from torch import Tensor
@@ -26,7 +24,7 @@ class Curriculum(Method):
             "best": torch.tensor(-1.0),
         }
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
         strength, threat, clean = int(learner.state["strength"]), learner.threat, batch.images
         frozen, images = learner.frozen(), clean.clone()
         # Taking turns gives real and synthetic images the same mixture.
@@ -36,7 +34,7 @@ class Curriculum(Method):
             gradient, _ = input_gradient(frozen, images[rows], wrong_class_odds(batch.labels[rows]))
             stepped = images[rows] + threat.eps / 4 * threat.steepest(gradient)
             images[rows] = threat.project(stepped, clean[rows])
-        yield batch.backward(learner.loss(images, batch))
+        return images
 
     def validated(self, learner: Learner, accuracy: float) -> None:
         strength, stalls, best = (learner.state[key] for key in ("strength", "stalls", "best"))

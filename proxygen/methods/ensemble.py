@@ -1,13 +1,12 @@
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from proxygen.attacks.pgd import against_prediction
 from proxygen.methods.batch import Batch
-from proxygen.methods.method import Learner, Method
+from proxygen.methods.fgsm import FGSM
+from proxygen.methods.method import Learner
 
 
-class Ensemble(Method):
+class Ensemble(FGSM):
     """Tramèr et al. 2018: FGSM examples from the live model or a frozen one, chosen for each batch.
 
     It defends against transferred attacks only.
@@ -15,10 +14,7 @@ class Ensemble(Method):
 
     name = "ensemble"
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
         turn = batch.choose(len(learner.sources) + 1)
         source = learner.sources[turn - 1] if turn else learner.frozen()
-        attacked = learner.step_from(batch.images, batch, source, against_prediction)
-        yield batch.backward(
-            (learner.loss(batch.images, batch) + learner.loss(attacked, batch)) / 2
-        )
+        return learner.step_from(batch.images, batch, source, against_prediction)

@@ -1,4 +1,3 @@
-from collections.abc import Iterator
 from typing import Any, ClassVar
 
 from torch import Tensor
@@ -15,7 +14,6 @@ class Fast(Method):
     recipe: ClassVar[dict[str, Any]] = {"schedule": "linear", "warmup": 0.5}
     step: float = setting("The step's length, in units of ε.", default=1.25, above=0)
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
         start = learner.threat.start(batch.images, batch)
-        attacked = learner.step_from(start, batch, learner.frozen(), length=self.step)
-        yield batch.backward(learner.loss(attacked, batch))
+        return learner.step_from(start, batch, learner.frozen(), length=self.step)

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from proxygen.methods.batch import Batch
@@ -11,8 +9,8 @@ class FGSM(Method):
 
     name = "fgsm"
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        attacked = learner.step_from(batch.images, batch, learner.frozen())
-        yield batch.backward(
-            (learner.loss(batch.images, batch) + learner.loss(attacked, batch)) / 2
-        )
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
+        return learner.step_from(batch.images, batch, learner.frozen())
+
+    def loss(self, learner: Learner, batch: Batch, attacked: Tensor) -> Tensor:
+        return (learner.loss(batch.images, batch) + learner.loss(attacked, batch)) / 2

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
@@ -18,7 +16,7 @@ class InnerInterval(Method):
     name = "inner-interval"
     checks: int = setting("The parts into which the step is cut.", default=3, at_least=1)
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
         frozen, threat, clean = learner.frozen(), learner.threat, batch.images
         start = threat.start(clean, batch)
         gradient, start_logits = input_gradient(frozen, start, wrong_class_odds(batch.labels))
@@ -31,4 +29,4 @@ class InnerInterval(Method):
             with torch.no_grad():
                 logits = frozen(point) if check else start_logits
             chosen = point.where((logits.argmax(dim=1) != batch.labels).view(-1, 1, 1, 1), chosen)
-        yield batch.backward(learner.loss(chosen, batch))
+        return chosen

@@ -1,16 +1,15 @@
 """What a training method is, and what it is given to work with."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any, ClassVar, cast
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from proxygen.attacks.pgd import Objective, ascend, input_gradient, wrong_class_odds
+from proxygen.attacks.pgd import Objective, ascend, projected_step, wrong_class_odds
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend, Network
 from proxygen.classifiers.classifier import Classifier
@@ -40,6 +39,14 @@ class Learner:
 
     def __post_init__(self) -> None:
         self._network = self.backend.prepare(self.model)
+        self._step = self.backend.compile(projected_step)
+        self._eps = self.zeros()
+        self.set_progress(self.progress)
+
+    def set_progress(self, progress: float) -> None:
+        self.progress = progress
+        if self.eps_warmup:
+            self._eps.fill_(self.full_threat.eps * min(1, progress / self.eps_warmup))
 
     def __call__(self, images: Tensor) -> Tensor:
         return self._network(images)
@@ -59,10 +66,10 @@ class Learner:
 
     @property
     def threat(self) -> Threat:
-        """The threat model at this step of its warm-up."""
-        if self.progress >= self.eps_warmup:
-            return self.full_threat
-        return replace(self.full_threat, eps=self.full_threat.eps * self.progress / self.eps_warmup)
+        """The threat model at this step. Under a warm-up ε is a tensor, so nothing recompiles."""
+        if self.eps_warmup:
+            return replace(self.full_threat, eps=cast(float, self._eps))
+        return self.full_threat
 
     @cached_property
     def _frozen(self) -> FrozenCopy:
@@ -93,8 +100,21 @@ class Learner:
     def pgd(self, batch: Batch) -> Tensor:
         """PGD examples from a uniform start."""
         start = self.threat.start(batch.images, batch)
-        objective = wrong_class_odds(batch.labels)
-        return ascend(self.frozen(), batch.images, start, objective, self.threat, self.attack_steps)
+        return self.ascend(start, batch, self.frozen(), wrong_class_odds(batch.labels))
+
+    def ascend(
+        self,
+        start: Tensor,
+        batch: Batch,
+        network: Network,
+        objective: Objective,
+        threat: Threat | None = None,
+    ) -> Tensor:
+        """`attack_steps` projected steps, each compiled whole."""
+        threat = threat or self.threat
+        return ascend(
+            network, batch.images, start, objective, threat, self.attack_steps, self._step
+        )
 
     def step_from(
         self,
@@ -106,13 +126,17 @@ class Learner:
         length: float = 1.0,
     ) -> Tensor:
         """One step of `length` · ε, projected. From the clean images, that is FGSM."""
-        gradient, _ = input_gradient(network, start, objective or wrong_class_odds(batch.labels))
-        step = length * self.threat.eps * self.threat.steepest(gradient)
-        return self.threat.project(start + step, batch.images)
+        objective, threat = objective or wrong_class_odds(batch.labels), self.threat
+        # The live network updates its BatchNorm statistics, which a compiled gradient cannot.
+        step = projected_step if network is self else self._step
+        return step(network, batch.images, start, objective, threat, length * threat.eps)
 
 
-class Method(Settings, ABC):
-    """Subclass this with `setting` fields for its options, and write `gradients`."""
+class Method(Settings):
+    """Subclass this with `setting` fields for its options, and write `attack`, `loss` or both.
+
+    A method that does not fit those two writes `gradients` instead.
+    """
 
     # The name that --method takes. A subclass that sets one can be chosen from Python by it.
     name: ClassVar[str] = ""
@@ -133,9 +157,18 @@ class Method(Settings, ABC):
     def start(self, learner: Learner) -> None:
         """Put the method's own tensors in `learner.state`. A resumed run then overwrites them."""
 
-    @abstractmethod
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
+        """The images to train on."""
+        return batch.images
+
+    def loss(self, learner: Learner, batch: Batch, attacked: Tensor) -> Tensor:
+        """Each image's loss. It is compiled whole, so leave draws and `progress` to `attack`."""
+        return learner.loss(attacked, batch)
+
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
         """Call `backward` as needed, and yield the loss once for each optimiser step."""
+        loss = learner.backend.compile(type(self).loss)
+        yield batch.backward(loss(self, learner, batch, self.attack(learner, batch)))
 
     def validated(self, learner: Learner, accuracy: float) -> None:
         """Called after each validation, with the accuracy that chooses the best checkpoint."""

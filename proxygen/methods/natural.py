@@ -1,9 +1,4 @@
-from collections.abc import Iterator
-
-from torch import Tensor
-
-from proxygen.methods.batch import Batch
-from proxygen.methods.method import Learner, Method
+from proxygen.methods.method import Method
 
 
 class Natural(Method):
@@ -11,6 +6,3 @@ class Natural(Method):
 
     name = "natural"
     adversarial = False
-
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        yield batch.backward(learner.loss(batch.images, batch))

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from proxygen.methods.batch import Batch
@@ -11,5 +9,5 @@ class PGD(Method):
 
     name = "pgd"
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        yield batch.backward(learner.loss(learner.pgd(batch), batch))
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
+        return learner.pgd(batch)

@@ -1,5 +1,3 @@
-from collections.abc import Iterator
-
 from torch import Tensor
 
 from proxygen.methods.batch import Batch
@@ -17,6 +15,5 @@ class Smoothing(Method):
     def start(self, learner: Learner) -> None:
         learner.model.noise_sigma = self.sigma
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        noisy = batch.images + self.sigma * batch.normal(*learner.shape)
-        yield batch.backward(learner.loss(noisy, batch))
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
+        return batch.images + self.sigma * batch.normal(*learner.shape)

@@ -1,9 +1,7 @@
-from collections.abc import Iterator
-
 import torch
 from torch import Tensor
 
-from proxygen.attacks.pgd import ascend, divergence
+from proxygen.attacks.pgd import divergence
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.settings.base import setting
@@ -15,7 +13,7 @@ class TRADES(Method):
     name = "trades"
     beta: float = setting("The weight of the divergence.", default=6.0, at_least=0)
 
-    def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
+    def attack(self, learner: Learner, batch: Batch) -> Tensor:
         frozen, clean = learner.frozen(), batch.images
         with torch.no_grad():
             reference = frozen(clean)
@@ -24,14 +22,9 @@ class TRADES(Method):
         if learner.backend.dtype != torch.float32:
             reference = reference + 0.001 * batch.normal(learner.classes)
         start = clean + 0.001 * batch.normal(*clean.shape[1:])
-        attacked = ascend(
-            frozen,
-            clean,
-            start,
-            lambda logits: divergence(reference, logits),
-            learner.threat,
-            learner.attack_steps,
-        )
-        logits = learner(clean)
+        return learner.ascend(start, batch, frozen, lambda logits: divergence(reference, logits))
+
+    def loss(self, learner: Learner, batch: Batch, attacked: Tensor) -> Tensor:
+        logits = learner(batch.images)
         robustness = divergence(logits, learner(attacked))
-        yield batch.backward(learner.cross_entropy(logits, batch.labels) + self.beta * robustness)
+        return learner.cross_entropy(logits, batch.labels) + self.beta * robustness

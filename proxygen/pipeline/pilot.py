@@ -9,12 +9,14 @@ from typing import Any
 from PIL import Image
 
 from proxygen.backend import choose_device
+from proxygen.commands import started_with
 from proxygen.methods.registry import load_method
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.sizes import keep_rate, planned_bytes, planned_images
 from proxygen.pipeline.step import Step
 from proxygen.reports.charts import grid
 from proxygen.settings.common import Sharded
+from proxygen.settings.inference import Sample
 from proxygen.settings.pipelines import Run
 from proxygen.settings.training import Train
 from proxygen.sources.loader import open_real
@@ -107,7 +109,11 @@ def _slice(sample: Step, count: int) -> Step:
     """At least two shards, so that the last is timed without the start-up of the first."""
     count = min(sample["count"], count)
     shard_size = min(sample["shard_size"] or count, (count + 1) // 2)
-    return _as_full_job(sample).changed(count=count, shard_size=shard_size)
+    assert isinstance(sample.settings, Sample)
+    # The full job keeps the sampler that its pool starts with.
+    started = started_with(sample.settings).get("sampler")
+    sampler = sample.settings.with_defaults(sampler=started).with_sampler().sampler
+    return _as_full_job(sample).changed(count=count, shard_size=shard_size, sampler=sampler)
 
 
 def _as_full_job(step: Step) -> Step:

@@ -38,12 +38,12 @@ class OnDevice(Settings):
 
 class Accelerated(OnDevice):
     precision: Literal["float32", "float16", "bfloat16"] | None = setting(
-        "Arithmetic inside the networks. Default: half on a GPU, float32 on a CPU.",
+        "Arithmetic inside the networks. Default: half, where the device has it.",
         default=None,
         recorded=False,
     )
     compile: bool | None = setting(
-        "Use torch.compile. Default: on a GPU, for a job long enough to repay it.",
+        "Use torch.compile. Default: for a job long enough to repay it.",
         default=None,
         recorded=False,
     )

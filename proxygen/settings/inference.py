@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from proxygen.errors import Refused
 from proxygen.settings.base import setting
@@ -19,6 +19,11 @@ from proxygen.settings.common import (
     WritesFolder,
 )
 
+# A fit costs about 4,900 evaluations, and saves eight on each image.
+_IMAGES_WORTH_FITTING = 1_000
+# It follows a solution of 64 steps.
+_MAX_FITTED_STEPS = 24
+
 
 class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
     """Draw images from a diffusion model into WebDataset shards."""
@@ -27,14 +32,18 @@ class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
     count: int = setting(
         "Images in all. Raise it to extend a pool.", at_least=1, at_most=10**9, recorded=False
     )
-    sampler: Literal["unipc", "dpm++", "ddim", "ddpm"] = setting("The sampler.", default="unipc")
+    sampler: Literal["fitted", "unipc", "dpm++", "ddim", "ddpm"] | None = setting(
+        "The sampler. Default: fitted for 1,000 images or more, and otherwise unipc.", default=None
+    )
     steps: int | None = setting(
-        "Evaluations an image. Default: 20; 50 for ddim; all of the model's for ddpm.",
+        "Evaluations an image. Default: 12 for fitted, 20 for unipc and dpm++, 50 for ddim, "
+        "and all of the model's for ddpm.",
         default=None,
         at_least=1,
     )
-    spacing: Literal["quadratic", "karras", "linear"] = setting(
-        "How the steps are spread over the noise levels.", default="quadratic"
+    spacing: Literal["quadratic", "karras", "linear"] | None = setting(
+        "How the steps are spread over the noise levels, unless fitted. Default: quadratic.",
+        default=None,
     )
     shard_size: int | None = setting(
         "Images a shard. Default: 10,000, or fewer if they are large.",
@@ -42,6 +51,21 @@ class Sample(Sharded, Accelerated, Batched, Seeded, WritesFolder):
         at_least=1,
         recorded=False,
     )
+
+    def check(self) -> None:
+        super().check()
+        if self.sampler == "fitted" and self.spacing:
+            raise Refused("--sampler fitted chooses its own levels. Leave out --spacing.")
+        if self.sampler == "fitted" and (self.steps or 0) > _MAX_FITTED_STEPS:
+            raise Refused(
+                f"--sampler fitted gains nothing past {_MAX_FITTED_STEPS} steps. Use unipc."
+            )
+
+    def with_sampler(self) -> Self:
+        """The default depends on the whole pool's size, and so is the same for every worker."""
+        fits = not self.spacing and (self.steps or 0) <= _MAX_FITTED_STEPS
+        repaid = self.count >= _IMAGES_WORTH_FITTING
+        return self.with_defaults(sampler="fitted" if fits and repaid else "unipc")
 
 
 class Label(Sharded, Accelerated, Batched, WritesFolder):
@@ -118,8 +142,9 @@ class Testing(Sharded, OnDevice, Batched, Seeded):
 class Evaluate(Testing):
     """Measure clean and robust accuracy on the test split, in float32."""
 
-    attack: Literal["autoattack", "pgd", "ifgsm", "fgsm"] = setting(
-        "The attack.", default="autoattack"
+    attack: Literal["autoattack", "quick", "pgd", "ifgsm", "fgsm"] = setting(
+        "The attack. quick is APGD on every image, and FAB and Square on a sample.",
+        default="autoattack",
     )
     norm: Norm | None = setting("Default: the one the model was trained for.", default=None)
     eps: float | None = setting(
@@ -129,6 +154,11 @@ class Evaluate(Testing):
     )
     attack_steps: int = setting("Steps of pgd and ifgsm.", default=50, at_least=1, recorded=False)
     restarts: int = setting("Random starts of pgd.", default=1, at_least=1, recorded=False)
+    sample_count: int | None = setting(
+        "Images on which quick tries FAB and Square. Default: a tenth, from 100 to 500.",
+        default=None,
+        at_least=1,
+    )
     curve: Sequence[float] = setting("Another radius to measure. May be repeated.", default=())
 
     @classmethod

@@ -55,8 +55,8 @@ def convert(source: Source, sizing: Sizing, out: Path) -> Folder:
             facts=dataset_facts(split.shape, split.classes),
         )
         try:
-            shards, images_in = partial(_shards, folder, split), partial(span_size, folder)
-            receipts = fill(folder, Worker(), shards, images_in, title=f"import {name}".strip())
+            shards, sizes = partial(_shards, folder, split), list(map(span_size, folder.plan))
+            receipts = fill(folder, Worker(), shards, sizes, title=f"import {name}".strip())
         except Refused:
             # Fixing the source changes its digest, so these shards could only be in the way.
             (parent or folder).discard()
@@ -70,10 +70,10 @@ def _is_indexed(folder: Folder) -> bool:
 
 
 def _shards(folder: Folder, split: Split, todo: list[int], progress: Progress) -> Parts:
-    pieces, pending = split.stream(int(span(folder, todo[0])[0])), list[Piece]()
+    pieces, pending = split.stream(int(span(folder.plan[todo[0]])[0])), list[Piece]()
     for index in range(todo[0], todo[-1] + 1):
         # A stream cannot skip the finished shards between missing ones.
-        numbers = span(folder, index)
+        numbers = span(folder.plan[index])
         shard, pending = _take(len(numbers), pending, pieces)
         if index in todo:
             progress.advance(len(numbers))

@@ -85,6 +85,7 @@ def assess(settings: Assess) -> Assessed:
         children=DISCRIMINATORS if "features" in given else [_FEATURES, *DISCRIMINATORS],
     )
     if not folder.is_complete():
+        backend.announce()
         start = time.monotonic()
         images = Subset.whole(reader).drawn(settings.count, key=settings.seed)
         result = _measure(settings, images, real, detector, given, norm, backend)

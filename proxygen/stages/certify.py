@@ -62,7 +62,8 @@ def certify(settings: Certify) -> Certified:
         predictions, radii = zip(*certificates, strict=True)
         return {"prediction": np.array(predictions), "radius": np.array(radii)}
 
-    results = evaluation.run("certify", {"sigma": sigma}, measure)
+    with evaluation.claimed("certify", sigma=sigma) as folder:
+        results = evaluation.results(folder, measure)
     if results is None:
         return Certified(sigma)
     labels, predictions, radii = (

@@ -1,6 +1,8 @@
 """`proxygen evaluate`"""
 
-from dataclasses import asdict, dataclass, field
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,67 +11,13 @@ import pyarrow as pa
 from proxygen.attacks.threat import Threat
 from proxygen.commands import stage
 from proxygen.errors import Refused
-from proxygen.evaluation.intervals import wilson, with_interval
-from proxygen.evaluation.runner import AWAITING_OTHERS, Evaluation
-from proxygen.evaluation.suites import Suite, autoattack_suite, gradient_suite
-from proxygen.evaluation.verdicts import MISCLASSIFIED, UNBROKEN, Evaluator
-from proxygen.progress import log
+from proxygen.evaluation.runner import Evaluation
+from proxygen.evaluation.suites import COSTLY, Suite, autoattack_suite, gradient_suite, quick_suite
+from proxygen.evaluation.summary import Evaluated, summarise
+from proxygen.evaluation.verdicts import UNBROKEN, Evaluator
 from proxygen.settings.common import check_eps
 from proxygen.settings.inference import Evaluate
-from proxygen.store.splits import copies
-from proxygen.tables import table
-
-# The share of images above which AutoAttack's authors take Square's successes as a warning.
-_SQUARE_ALARM = 0.002
-_MAX_CLASSES_SHOWN = 20
-
-
-@dataclass(frozen=True)
-class Evaluated:
-    suite: str
-    norm: str
-    eps: float
-    trained_on: str
-    complete: bool = False  # until every worker is done, nothing below is filled in
-    count: int = 0
-    clean_accuracy: float = 0.0
-    robust_accuracy: float = 0.0
-    clean_interval: tuple[float, float] = (0.0, 1.0)
-    robust_interval: tuple[float, float] = (0.0, 1.0)
-    after_attack: dict[str, float] = field(default_factory=dict)
-    by_class: dict[str, dict[str, float]] = field(default_factory=dict)
-    curve: list[dict[str, float]] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-
-    def __str__(self) -> str:
-        if not self.complete:
-            return AWAITING_OTHERS
-        parts = []
-        if len(self.by_class) <= _MAX_CLASSES_SHOWN:
-            rows = [
-                [
-                    name,
-                    row["count"],
-                    f"{row['clean_accuracy']:.1%}",
-                    f"{row['robust_accuracy']:.1%}",
-                ]
-                for name, row in self.by_class.items()
-            ]
-            parts.append(table(["class", "images", "clean", "robust"], rows))
-        if len(self.after_attack) > 1:
-            steps = [[name, f"{accuracy:.1%}"] for name, accuracy in self.after_attack.items()]
-            parts.append(table(["after", "robust"], steps))
-        if self.curve:
-            points = [[f"{row['eps']:.4g}", f"{row['robust_accuracy']:.1%}"] for row in self.curve]
-            parts.append(table(["ε", "robust"], points))
-        return "\n\n".join([*parts, self.headline()])
-
-    def headline(self) -> str:
-        return (
-            f"clean {with_interval(self.clean_accuracy, self.clean_interval)}, "
-            f"robust {with_interval(self.robust_accuracy, self.robust_interval)} "
-            f"on {self.count:,} images; {self.suite}, {self.norm} ε = {self.eps:.4g}"
-        )
+from proxygen.store.records import Integers
 
 
 @stage(Evaluate)
@@ -77,40 +25,61 @@ def evaluate(settings: Evaluate) -> Evaluated:
     evaluation = Evaluation(settings)
     threat = _threat(settings, evaluation.model.threat)
     radii = sorted({*settings.curve, threat.eps}) if settings.curve else []
-    for radius in [threat.eps, *radii]:
-        check_eps(threat.norm, radius)
-    suite = _suite(settings, evaluation, threat)
+    suites = {
+        radius: _suite(settings, evaluation, Threat(threat.norm, radius))
+        for radius in radii or [threat.eps]
+    }
+    suite, sample = suites[threat.eps], None
+    if settings.attack == "quick":
+        sample = settings.sample_count or min(max(evaluation.count // 10, 100), 500)
+    measure = partial(_measure, suites, threat, radii)
 
-    def measure(evaluator: Evaluator) -> dict[str, Any]:
-        predictions, flat = evaluator.predictions(), evaluator.zero_gradients()
-        broken_by = evaluator.broken_by(suite, threat, predictions)
-        columns = {
-            "prediction": predictions,
-            "broken_by": pa.array(broken_by, pa.string(), mask=broken_by == UNBROKEN),
-            "zero_gradient": flat,
-            "unsteady": evaluator.predictions() != predictions,
-        }
-        # What a smaller ball breaks, a larger one does too, so it is not attacked again.
-        standing = predictions
-        for radius in radii:
-            other = Threat(threat.norm, radius)
-            verdicts = (
-                broken_by
-                if other == threat
-                else evaluator.broken_by(_suite(settings, evaluation, other), other, standing)
-            )
-            standing = np.where(verdicts == UNBROKEN, standing, -1)
-            columns[f"robust_at_{radius!r}"] = standing == evaluator.labels
-        return columns
-
-    results = evaluation.run(
-        "evaluate", {"attack": suite.name, **asdict(threat), "curve": radii}, measure
-    )
+    derived = {"attack": suite.name, **asdict(threat), "curve": radii, "sample_count": sample}
+    with evaluation.claimed("evaluate", cut=sample or 0, **derived) as folder:
+        # The first images get every attack. The others are spared those that found nothing there.
+        if sample:
+            tried = evaluation.first_results(folder, measure, sample)
+            if tried["needed_fab_or_square"].to_numpy().any() or sample >= evaluation.count:
+                sample = None
+            else:
+                measure = partial(measure, skipped=COSTLY)
+        results = evaluation.results(folder, measure)
     if results is None:
         return Evaluated(suite.name, threat.norm, threat.eps, evaluation.trained_on)
-    summary = _summary(results, evaluation, suite, threat, radii)
+    summary = replace(summarise(results, evaluation, suite, threat, radii), sample_count=sample)
     evaluation.record(asdict(summary))
     return summary
+
+
+def _measure(
+    suites: dict[float, Suite],
+    threat: Threat,
+    radii: list[float],
+    evaluator: Evaluator,
+    skipped: Sequence[str] = (),
+) -> dict[str, Any]:
+    def attack(radius: float, standing: Integers) -> np.ndarray:
+        suite = suites[radius].without(skipped)
+        return evaluator.broken_by(suite, Threat(threat.norm, radius), standing)
+
+    predictions, flat = evaluator.predictions(), evaluator.zero_gradients()
+    broken_by = attack(threat.eps, predictions)
+    columns = {
+        "prediction": predictions,
+        "broken_by": pa.array(broken_by, pa.string(), mask=broken_by == UNBROKEN),
+        "zero_gradient": flat,
+        "unsteady": evaluator.predictions() != predictions,
+    }
+    # What a smaller ball breaks, a larger one does too, so it is not attacked again.
+    standing, needed = predictions, np.isin(broken_by, COSTLY)
+    for radius in radii:
+        verdicts = broken_by if radius == threat.eps else attack(radius, standing)
+        standing = np.where(verdicts == UNBROKEN, standing, -1)
+        needed |= np.isin(verdicts, COSTLY)
+        columns[f"robust_at_{radius!r}"] = standing == evaluator.labels
+    if suites[threat.eps].name.startswith("quick"):
+        columns["needed_fab_or_square"] = needed
+    return columns
 
 
 def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
@@ -125,74 +94,17 @@ def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
 
 
 def _suite(settings: Evaluate, evaluation: Evaluation, threat: Threat) -> Suite:
+    check_eps(threat.norm, threat.eps)
+    network, classes = evaluation.network, evaluation.classes.count
     if settings.attack == "autoattack":
-        return autoattack_suite(evaluation.network, threat, evaluation.classes.count, settings.seed)
+        return autoattack_suite(network, threat, classes, settings.seed)
+    if settings.attack == "quick":
+        return quick_suite(network, evaluation.half_network, threat, classes, settings.seed)
     return gradient_suite(
         settings.attack,
-        evaluation.network,
+        network,
         threat,
         steps=settings.attack_steps,
         restarts=settings.restarts,
         seed=settings.seed,
     )
-
-
-def _summary(
-    results: pa.Table, evaluation: Evaluation, suite: Suite, threat: Threat, radii: list[float]
-) -> Evaluated:
-    count, labels = len(results), results["label"].to_numpy()
-    broken_by = results["broken_by"].fill_null(UNBROKEN).to_numpy()
-    clean, robust = broken_by != MISCLASSIFIED, broken_by == UNBROKEN
-    names = list(suite.attacks)
-    warnings = _warnings(results, broken_by, evaluation)
-    for warning in warnings:
-        log.warning(warning)
-    return Evaluated(
-        suite.name,
-        threat.norm,
-        threat.eps,
-        evaluation.trained_on,
-        complete=True,
-        count=count,
-        clean_accuracy=float(clean.mean()),
-        robust_accuracy=float(robust.mean()),
-        clean_interval=wilson(int(clean.sum()), count),
-        robust_interval=wilson(int(robust.sum()), count),
-        after_attack={
-            name: float(np.isin(broken_by, [UNBROKEN, *names[position + 1 :]]).mean())
-            for position, name in enumerate(names)
-        },
-        by_class={
-            evaluation.classes.titles[label]: {
-                "count": int(np.sum(labels == label)),
-                "clean_accuracy": float(clean[labels == label].mean()),
-                "robust_accuracy": float(robust[labels == label].mean()),
-            }
-            for label in np.unique(labels)
-        },
-        curve=[
-            {
-                "eps": radius,
-                "robust_accuracy": float(results[f"robust_at_{radius!r}"].to_numpy().mean()),
-            }
-            for radius in radii
-        ],
-        warnings=warnings,
-    )
-
-
-def _warnings(results: pa.Table, broken_by: np.ndarray, evaluation: Evaluation) -> list[str]:
-    """Reasons to think that the model is less robust than the figure says."""
-    masked = "Gradients may be masked, and robust accuracy too high"
-    warnings = []
-    if (by_square := np.sum(broken_by == "square")) > _SQUARE_ALARM * len(results):
-        warnings.append(f"{masked}: Square broke {by_square:,} images that gradients did not.")
-    if flat := np.sum(results["zero_gradient"].to_numpy()):
-        warnings.append(f"{masked}: the gradient is zero on {flat:,} images.")
-    if unsteady := np.sum(results["unsteady"].to_numpy()):
-        warnings.append(
-            f"{masked}: the model is random, and changed its class on {unsteady:,} images."
-        )
-    if copied := copies(evaluation.test.pieces(), evaluation.data.train):
-        warnings.append(f"Test images that are copies of training images: {len(copied):,}.")
-    return warnings

@@ -100,7 +100,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
             progress.advance(labels.shards[index].rows)
             yield part
 
-    finished = fill(folder, worker, shards, lambda index: labels.shards[index].rows)
+    finished = fill(folder, worker, shards, [shard.rows for shard in labels.shards])
     write_indexes(folder, finished)
     return _summary(folder, finished, labels)
 

@@ -30,7 +30,7 @@ def fit_generator(settings: FitGenerator) -> Trained:
         rows = classes.positions_in(
             generator.classes, mine=settings.data, theirs=str(settings.init)
         )
-    job = DiffusionJob(generator, rows, training_backend(settings, generator.shape, passes=3))
+    job = DiffusionJob(generator, rows, training_backend(settings, 3 * generator.activations()))
     assert settings.batch_size
     batches = Batches(
         data.train, None, Mixture(settings.batch_size), settings.build(Augmentation), settings.seed

@@ -10,6 +10,7 @@ import torch
 from proxygen.assessment.copies import CopyDetector
 from proxygen.backend import Backend
 from proxygen.classifiers.classifier import Classifier
+from proxygen.classifiers.frozen import backend_for
 from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
 from proxygen.commands import stage
 from proxygen.errors import Refused
@@ -54,13 +55,15 @@ def label(settings: Label) -> Labelled:
         log.warning("One classifier is given twice, so its agreement with itself means nothing.")
     classes = align_classes(models, [dataset, real.dataset] if real else [dataset])
 
-    area = sum(model.input_area(dataset.shape) for model in models)
-    backend = Backend.choose(
-        settings, half=torch.float16, pixel_passes=len(dataset) * area // worker.count
-    )
+    activations = sum(model.activations(dataset.shape) for model in models) * len(dataset)
+    backend = Backend.choose(settings, half=torch.float16, activations=activations / worker.count)
+    if not settings.precision:
+        backend = backend_for(models, dataset.shape, backend)
     labellers = Labellers(models, backend, settings.batch_size, dataset)
     plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
     done = found and found.plan == plan and found.is_complete()
+    if not done:
+        backend.announce()
     accuracies = _check_accuracy(labellers, models, real, classes) if real and not done else None
     detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
     discriminator = (
@@ -97,7 +100,7 @@ def label(settings: Label) -> Labelled:
             )
             yield table_part(index, scores.to_table())
 
-    finished = fill(folder, worker, tables, lambda index: dataset.shards[index].rows)
+    finished = fill(folder, worker, tables, [shard.rows for shard in dataset.shards])
     count = sum(receipt.rows for receipt in finished)
     return Labelled(str(settings.out), count, len(finished) == len(plan), accuracies)
 

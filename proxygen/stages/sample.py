@@ -1,15 +1,17 @@
 """`proxygen sample`"""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 
 import torch
 
-from proxygen.backend import Backend, Batcher
+from proxygen.backend import Backend
+from proxygen.batching import Batcher
 from proxygen.commands import stage
 from proxygen.errors import Refused
+from proxygen.generators.fitted import FittedSampler
 from proxygen.generators.loading import load_generator
-from proxygen.generators.samplers import SAMPLERS, choose_levels
+from proxygen.generators.samplers import SAMPLERS, Sampler, choose_levels
 from proxygen.generators.sampling import Sampling
 from proxygen.progress import Progress
 from proxygen.settings.inference import Sample
@@ -25,10 +27,8 @@ from proxygen.store.folder import Folder
 from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_size
 from proxygen.store.records import Images, Layout
 
-# A UNet's memory for each pixel, against a ResNet-18's.
-_UNET_COST = 4
 # ddpm visits every level of the model.
-_USUAL_STEPS = {"unipc": 20, "dpm++": 20, "ddim": 50}
+_USUAL_STEPS = {"fitted": 12, "unipc": 20, "dpm++": 20, "ddim": 50}
 
 
 @dataclass(frozen=True)
@@ -43,44 +43,66 @@ class Sampled:
 
 @stage(Sample)
 def sample(settings: Sample) -> Sampled:
-    worker = Worker.choose(settings.worker)
-    generator = load_generator(settings.model)
-    shape, sigmas = generator.shape, generator.sigmas
-    steps = settings.steps or min(len(sigmas), _USUAL_STEPS.get(settings.sampler, len(sigmas)))
-    if steps > len(sigmas):
-        raise Refused(f"{settings.model} has {len(sigmas):,} noise levels. Lower --steps to that.")
-    settings = replace(settings, steps=steps)
-    levels = choose_levels(sigmas, steps, settings.spacing)
+    worker, generator = Worker.choose(settings.worker), load_generator(settings.model)
+    settings, shape = _with_defaults(settings, len(generator.sigmas)), generator.shape
+    assert settings.sampler and settings.steps
+    fingerprint, started = settings.fingerprint(model=generator.digest()), Folder.find(settings.out)
+    if started:
+        started.refuse_other_settings("sample", fingerprint)
     shard_size = settings.shard_size or default_shard_size(shape)
     check_shard_size(shape, shard_size, settings.count)
     stride = Layout(shape, labelled=bool(generator.classes)).stride
     require_space(settings.out, settings.count * stride)
-    backend = Backend.choose(
-        settings,
-        half=torch.float16,
-        pixel_passes=settings.count * steps * shape.area // worker.count,
-    )
+    plan = plan_spans(settings.count, shard_size, started)
 
-    folder = Folder.claim(
-        settings.out,
-        "sample",
-        settings.fingerprint(model=generator.digest()),
-        plan=plan_spans(settings.count, shard_size, Folder.find(settings.out)),
-        facts=dataset_facts(shape, generator.classes),
+    activations, evaluations = generator.activations(), settings.count * settings.steps
+    backend = Backend.choose(
+        settings, half=torch.float16, activations=activations * evaluations / worker.count
     )
+    if not (started and started.plan == plan and started.is_complete()):
+        backend.announce()
+    sampling = Sampling(generator, backend)
+    largest = max(map(span_size, plan))
+    batcher = Batcher(backend, settings.batch_size, activations=activations, rows=largest)
+
+    # Workers that start together each fit a sampler, and all go on with the first one recorded.
+    facts, lasting = dataset_facts(shape, generator.classes), []
+    if settings.sampler == "fitted":
+        lasting = ["sampler"]
+        facts["sampler"] = None if started else sampling.fit(settings.steps, batcher.size).to_json()
+    folder = Folder.claim(
+        settings.out, "sample", fingerprint, plan=plan, facts=facts, lasting=lasting
+    )
+    sampler: Sampler
+    if settings.spacing:
+        sampler = SAMPLERS[settings.sampler]
+        levels = choose_levels(generator.sigmas, settings.steps, settings.spacing)
+    else:
+        recorded = folder.facts["sampler"]
+        sampler = FittedSampler.from_json(recorded, generator.noise_shape, backend.device)
+        levels = sampler.levels
+    draw = partial(sampling.draw, sampler, levels, settings.seed)
 
     def shards(todo: list[int], progress: Progress) -> Parts:
-        sampling = Sampling(generator, backend, SAMPLERS[settings.sampler], levels, settings.seed)
-        largest = max(span_size(folder, index) for index in range(len(folder.plan)))
-        batcher = Batcher(
-            backend, settings.batch_size, pixels=shape.area, rows=largest, cost=_UNET_COST
-        )
         for index in todo:
-            numbers = span(folder, index)
-            pixels = batcher.collect(sampling.draw, numbers, progress)
+            numbers = span(plan[index])
+            pixels = batcher.collect(draw, numbers, progress)
             yield partial(shard_part, index, numbers, Images(pixels, sampling.labels(numbers)))
 
-    finished = fill(folder, worker, shards, partial(span_size, folder))
+    finished = fill(folder, worker, shards, list(map(span_size, folder.plan)))
     write_indexes(folder, finished)
     count = sum(receipt.rows for receipt in finished)
     return Sampled(str(settings.out), count, len(finished) == len(folder.plan))
+
+
+def _with_defaults(settings: Sample, levels: int) -> Sample:
+    settings = settings.with_sampler()
+    assert settings.sampler
+    settings = settings.with_defaults(
+        steps=min(levels, _USUAL_STEPS.get(settings.sampler, levels)),
+        spacing=None if settings.sampler == "fitted" else "quadratic",
+    )
+    assert settings.steps
+    if settings.steps > levels:
+        raise Refused(f"{settings.model} has {levels:,} noise levels. Lower --steps to that.")
+    return settings

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from proxygen.attacks.threat import Threat
-from proxygen.classifiers.frozen import for_inference
+from proxygen.classifiers.frozen import backend_for, for_inference
 from proxygen.classifiers.loading import align_classes, classifier_digest, load_classifier
 from proxygen.commands import stage
 from proxygen.errors import Refused
@@ -67,9 +67,10 @@ def train(settings: Train) -> Trained:
         f"on {mixture.real} real and {mixture.synthetic} synthetic images a step."
     )
     model = initial_classifier(settings, data, threat)
-    backend = training_backend(settings, data.dataset.shape, passes=2 * settings.attack_steps + 3)
     if not method.compilable:
-        backend = replace(backend, compiled=False)
+        settings = replace(settings, compile=False)
+    passes = 3 + 2 * settings.attack_steps * method.adversarial
+    backend = training_backend(settings, passes * model.activations(data.dataset.shape))
     align_classes(sources, [data.dataset])
     learner = settings.build(
         Learner,
@@ -77,7 +78,10 @@ def train(settings: Train) -> Trained:
         backend=backend,
         full_threat=threat,
         attack_in_train_mode=settings.attack_mode == "train",
-        sources=[for_inference(source, backend) for source in sources],
+        sources=[
+            for_inference(each, backend_for([each], data.dataset.shape, backend))
+            for each in sources
+        ],
     )
 
     job = ClassifierJob(learner, method, settings, data)

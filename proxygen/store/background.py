@@ -1,6 +1,6 @@
 """Reading and writing on a second thread, so that the device never waits for the disk."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Self, TypeVar
 
@@ -8,7 +8,7 @@ Key = TypeVar("Key")
 Loaded = TypeVar("Loaded")
 
 
-def prefetched(load: Callable[[Key], Loaded], keys: Iterable[Key]) -> Iterator[Loaded]:
+def prefetched(load: Callable[[Key], Loaded], keys: Iterable[Key]) -> Generator[Loaded, None, None]:
     """Like `map`, but one item ahead."""
     with ThreadPoolExecutor(1) as thread:
         previous = None

@@ -70,8 +70,12 @@ class Folder:
         plan: Sequence[str] = (),
         children: Sequence[str] = (),
         facts: Mapping[str, Any] | None = None,
+        lasting: Sequence[str] = (),
     ) -> Self:
-        """Start a folder, or take up one that was started with the same fingerprint."""
+        """Start a folder, or take up one that was started with the same fingerprint.
+
+        The facts named in `lasting` stay as the first worker wrote them.
+        """
         wanted = {"stage": stage, "fingerprint": fingerprint, "plan": plan, "children": children}
         wanted = files.as_read_back({**wanted, "facts": facts or {}})
 
@@ -85,6 +89,7 @@ class Folder:
                 found.refuse_other_settings(stage, fingerprint)
                 # Its receipts are bound to it, though a later release may add keys that are null.
                 wanted["fingerprint"] = found.fingerprint
+                wanted["facts"] |= {key: found.facts[key] for key in lasting}
             return found
 
         found = as_found()

@@ -3,7 +3,7 @@
 import os
 import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Self
@@ -21,8 +21,13 @@ from proxygen.store.records import Integers
 Parts = Iterator[Part | Callable[[], Part]]
 
 
-def plan_spans(count: int, shard_size: int, earlier: Folder | None = None) -> list[str]:
-    """Cut the numbers below `count` into shards, without changing any that `earlier` wrote."""
+def plan_spans(
+    count: int, shard_size: int, earlier: Folder | None = None, *, cut: int = 0
+) -> list[str]:
+    """Cut the numbers below `count` into shards, without changing any that `earlier` wrote.
+
+    A shard also ends at `cut`.
+    """
     keep = []
     # Damaged shards count too, so that each is replaced by its like.
     if earlier and all(":" in entry for entry in earlier.plan):
@@ -35,7 +40,7 @@ def plan_spans(count: int, shard_size: int, earlier: Folder | None = None) -> li
     start = planned_count(keep)
     if start >= count:
         return keep
-    cuts = range((start // shard_size + 1) * shard_size, count, shard_size)
+    cuts = sorted({each for each in [*range(0, count, shard_size), cut] if start < each < count})
     return [*keep, *(f"{first}:{stop}" for first, stop in pairwise([start, *cuts, count]))]
 
 
@@ -43,12 +48,12 @@ def planned_count(plan: list[str]) -> int:
     return _bounds(plan[-1])[1] if plan else 0
 
 
-def span(folder: Folder, index: int) -> Integers:
-    return np.arange(*_bounds(folder.plan[index]))
+def span(entry: str) -> Integers:
+    return np.arange(*_bounds(entry))
 
 
-def span_size(folder: Folder, index: int) -> int:
-    return len(range(*_bounds(folder.plan[index])))
+def span_size(entry: str) -> int:
+    return len(range(*_bounds(entry)))
 
 
 def _bounds(entry: str) -> tuple[int, int]:
@@ -109,21 +114,21 @@ def fill(
     folder: Folder,
     worker: Worker,
     produce: Callable[[list[int], Progress], Parts],
-    images_in: Callable[[int], int],
+    sizes: Sequence[int],
     *,
     title: str | None = None,
 ) -> list[Receipt]:
     """Make this worker's missing parts, and return the receipts of all that are then finished.
 
     `produce` yields the parts of the given indexes in turn, and is not called if there are none.
-    Each is written while the next is computed.
+    Each is written while the next is computed. `sizes` are the images behind each part.
     """
 
     def publish(index: int, part: Part | Callable[[], Part], seconds: float) -> None:
         folder.publish(index, part() if callable(part) else part, seconds)
 
     if todo := worker.todo(folder):
-        total, clock = sum(map(images_in, todo)), time.monotonic()
+        total, clock = sum(sizes[index] for index in todo), time.monotonic()
         with Progress(title or folder.stage, total, "images") as progress, Background() as disk:
             for index, part in zip(todo, produce(todo, progress), strict=True):
                 started, clock = clock, time.monotonic()

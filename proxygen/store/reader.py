@@ -1,9 +1,11 @@
 """Random access to the images of one or more datasets, in flat memory."""
 
 import os
+import resource
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -13,8 +15,9 @@ from proxygen.progress import Progress
 from proxygen.store.dataset import Dataset, tar_name
 from proxygen.store.records import Bytes, Images, Integers
 
-# Training has two readers, and many systems allow a process 1,024 files.
-_MAX_OPEN_FILES = 384
+# Of the files that a process may open, these many are left for everything else.
+_SPARE_FILES = 256
+_held_files: set[int] = set()  # by all readers
 
 
 class Reader:
@@ -32,7 +35,7 @@ class Reader:
         self._shards = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
         self._dataset_of = np.repeat(range(len(datasets)), [len(d.shards) for d in datasets])
         self._starts = np.cumsum([0, *(shard.rows for _, shard in self._shards)])
-        self._checked: dict[int, tuple[int, int]] = {}  # shard: its file's size and time then
+        self._checked: dict[int, int] = {}  # shard: the stamp of its file then
         self._hold_no_files()
 
     def _hold_no_files(self) -> None:
@@ -47,13 +50,25 @@ class Reader:
     def __len__(self) -> int:
         return int(self._starts[-1])
 
-    def check_all(self) -> None:
-        """Check every shard now, so that damage shows before any work is done."""
-        unchecked = [
-            index
-            for index, (_, shard) in enumerate(self._shards)
-            if shard.rows and index not in self._checked
-        ]
+    def check_all(
+        self, share: slice = slice(None), add_up: Callable[[Integers], None] = lambda _: None
+    ) -> None:
+        """Check every shard now, so that damage shows before any work is done.
+
+        Several processes can each hash a `share`, and `add_up` an array among them. A shard that
+        another found damaged, or saw as another file, is then hashed here too.
+        """
+        shards = np.flatnonzero(np.diff(self._starts)).tolist()
+        with suppress(Refused):
+            self._check_each(shards[share])
+        stamps = np.zeros(len(shards), np.int64)
+        stamps[share] = [self._checked.get(shard, 0) for shard in shards[share]]
+        add_up(stamps)
+        self._checked |= dict(zip(shards, stamps.tolist(), strict=True))
+        self._check_each(shards)
+
+    def _check_each(self, shards: list[int]) -> None:
+        unchecked = [shard for shard in shards if not self._is_checked(shard)]
         with Progress("check", len(unchecked), "shards") as progress, ThreadPoolExecutor() as pool:
             try:
                 for _ in pool.map(self._check, unchecked):
@@ -87,7 +102,8 @@ class Reader:
         descriptor = self._descriptors.get(shard)
         if descriptor is None:
             descriptor = self._open(shard)
-            if len(self._descriptors) < _MAX_OPEN_FILES:
+            if _may_hold(len(_held_files) + 1):
+                _held_files.add(descriptor)
                 self._descriptors[shard] = descriptor
         try:
             os.preadv(descriptor, [record.data], offset)
@@ -96,9 +112,12 @@ class Reader:
                 os.close(descriptor)
 
     def _open(self, shard: int) -> int:
-        if self._checked.get(shard) != _stamp(self._path(shard)):
+        if not self._is_checked(shard):
             self._check(shard)
         return os.open(self._path(shard), os.O_RDONLY)
+
+    def _is_checked(self, shard: int) -> bool:
+        return self._checked.get(shard) == _stamp(self._path(shard))
 
     def _check(self, shard: int) -> None:
         dataset, receipt = self._shards[shard]
@@ -121,11 +140,22 @@ def _class_positions(dataset: Dataset, like: Dataset) -> list[int]:
     return dataset.require_classes().positions_in(like.classes, mine=dataset.name, theirs=like.name)
 
 
-def _stamp(path: str) -> tuple[int, int]:
-    status = os.stat(path)  # noqa: PTH116  (once an image when there are many shards)
-    return status.st_size, status.st_mtime_ns
+def _may_hold(files: int) -> bool:
+    """Raise this process's limit, which is often 1,024, as far as is needed and allowed."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    needed = files + _SPARE_FILES
+    if soft < needed <= hard:
+        resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 2 * needed), hard))
+    return needed <= hard
+
+
+def _stamp(path: str) -> int:
+    """Equal for one unchanged file, in any process that sees it."""
+    status = os.stat(path)  # noqa: PTH116  (once an image if the shards cannot all be held open)
+    return hash((status.st_ino, status.st_size, status.st_mtime_ns))
 
 
 def _close(descriptors: dict[int, int]) -> None:
     for descriptor in descriptors.values():
+        _held_files.discard(descriptor)
         os.close(descriptor)

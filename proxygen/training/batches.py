@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from proxygen.backend import Backend
+from proxygen.backend import Backend, to_images
 from proxygen.errors import Refused
 from proxygen.methods.batch import Batch
 from proxygen.noise import derive_seed
@@ -58,23 +58,20 @@ class Augmentation:
     flip: bool = False
     augment_synthetic: bool = True
 
-    def apply(self, batch: Batch) -> Tensor:
-        """Pad with black, crop and mirror, each image in its own way, as one gather."""
-        if not (self.crop or self.flip):
-            return batch.images
-        count, _, height, width = batch.images.shape
-        device, draws = batch.images.device, batch.uniform(3, 1)
+    def apply(self, images: Tensor, draws: Tensor, real_rows: Tensor) -> Tensor:
+        """Pad with black, crop and mirror as one gather, by N×3×1 uniform draws."""
+        (count, _, height, width), device = images.shape, images.device
         top, left = (draws[:, :2] * (2 * self.crop + 1)).long().clamp_max(2 * self.crop).unbind(1)
         rows = top + torch.arange(height, device=device)
         columns = left + torch.arange(width, device=device)
         if self.flip:
             columns = columns.where(draws[:, 2] < 0.5, columns.flip(1))
-        padded = functional.pad(batch.images, [self.crop] * 4).permute(0, 2, 3, 1)
+        padded = functional.pad(images, [self.crop] * 4).permute(0, 2, 3, 1)
         each = torch.arange(count, device=device)[:, None, None]
         moved = padded[each, rows[:, :, None], columns[:, None, :]].permute(0, 3, 1, 2)
         if self.augment_synthetic:
             return moved
-        return moved.where(batch.real_rows.view(-1, 1, 1, 1) >= 0, batch.images)
+        return moved.where(real_rows.view(-1, 1, 1, 1) >= 0, images)
 
 
 def epoch_order(places: Integers, size: int, seed: int) -> Integers:
@@ -87,7 +84,9 @@ def epoch_order(places: Integers, size: int, seed: int) -> Integers:
     return rows
 
 
-class _Loaded(NamedTuple):
+class Loaded(NamedTuple):
+    """A rank's rows of a batch, as they come from the disk."""
+
     number: int
     images: Images
     real_rows: Integers
@@ -101,32 +100,21 @@ class Batches:
     augmentation: Augmentation
     seed: int
 
-    def check_all(self) -> None:
-        for subset in filter(None, [self.real, self.synthetic]):
-            subset.reader.check_all()
+    def check_all(self, ranks: Ranks) -> None:
+        """Hash every shard, which the ranks share among them."""
 
-    def stream(
-        self, numbers: Iterable[int], backend: Backend, ranks: Ranks
-    ) -> Generator[Batch, None, None]:
+        def add_up(values: Integers) -> None:
+            ranks.add_up([torch.from_numpy(values)])
+
         if self.mixture.size < 2 * ranks.count:
             raise Refused(f"{ranks.count} ranks need a --batch-size of at least {2 * ranks.count}.")
-        weights = backend.tensor(self.mixture.weights()[ranks.rows].copy())
-        generator = torch.Generator(backend.device)
-        for loaded in prefetched(lambda number: self.load(number, ranks), numbers):
-            generator.manual_seed(derive_seed(self.seed, "batch", loaded.number))
-            pixels, labels = loaded.images
-            batch = Batch(
-                backend.images(pixels),
-                backend.tensor(np.zeros(len(pixels), np.int64) if labels is None else labels),
-                weights,
-                backend.tensor(loaded.real_rows),
-                self.mixture.size,
-                generator,
-                ranks,
-            )
-            yield replace(batch, images=self.augmentation.apply(batch))
+        for subset in filter(None, [self.real, self.synthetic]):
+            subset.reader.check_all(ranks.rows, add_up)
 
-    def load(self, number: int, ranks: Ranks) -> _Loaded:
+    def stream(self, numbers: Iterable[int], ranks: Ranks) -> Generator[Loaded, None, None]:
+        return prefetched(lambda number: self.load(number, ranks), numbers)
+
+    def load(self, number: int, ranks: Ranks) -> Loaded:
         slots = np.arange(self.mixture.size)[ranks.rows]
         is_real = slots < self.mixture.real
         places = number * self.mixture.real + slots[is_real]
@@ -136,6 +124,35 @@ class Batches:
             places = number * self.mixture.synthetic + slots[~is_real] - self.mixture.real
             order = epoch_order(places, len(self.synthetic), derive_seed(self.seed, "synthetic"))
             images = Images.join([images, self.synthetic.read(order)])
-        return _Loaded(
-            number, images, np.pad(rows, (0, len(slots) - len(rows)), constant_values=-1)
+        return Loaded(number, images, np.pad(rows, (0, len(slots) - len(rows)), constant_values=-1))
+
+
+class BatchBuffers:
+    """The place on the device through which every batch passes, so that no address changes."""
+
+    def __init__(self, batches: Batches, backend: Backend, ranks: Ranks) -> None:
+        self._batches, self._backend = batches, backend
+        weights = backend.tensor(batches.mixture.weights()[ranks.rows].copy())
+        channels, height, width = batches.real.reader.shape
+        self._pixels = weights.new_zeros(len(weights), height, width, channels, dtype=torch.uint8)
+        labels, real_rows = (torch.zeros_like(weights, dtype=torch.long) for _ in range(2))
+        generator = torch.Generator(backend.device)
+        self._batch = Batch(
+            self._pixels, labels, weights, real_rows, batches.mixture.size, generator, ranks
         )
+
+    def fill(self, loaded: Loaded) -> None:
+        self._batch.generator.manual_seed(derive_seed(self._batches.seed, "batch", loaded.number))
+        self._backend.upload(loaded.images.pixels, self._pixels)
+        self._backend.upload(loaded.real_rows, self._batch.real_rows)
+        if loaded.images.labels is not None:
+            self._backend.upload(loaded.images.labels, self._batch.labels)
+
+    def batch(self) -> Batch:
+        """What was filled in last, augmented."""
+        batch, augmentation = self._batch, self._batches.augmentation
+        if not (augmentation.crop or augmentation.flip):
+            return replace(batch, images=to_images(self._pixels))
+        apply = self._backend.compile(Augmentation.apply)
+        images = apply(augmentation, to_images(self._pixels), batch.uniform(3, 1), batch.real_rows)
+        return replace(batch, images=images)

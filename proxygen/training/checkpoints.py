@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
@@ -22,6 +22,14 @@ def snapshot(tensors: Mapping[str, Tensor]) -> Weights:
         name: tensor.detach().to("cpu", memory_format=layout, copy=True)
         for name, tensor in tensors.items()
     }
+
+
+class Snapshot(NamedTuple):
+    """A state that can be written while training goes on."""
+
+    step: int
+    tensors: Weights
+    history: list[dict[str, Any]]
 
 
 @dataclass
@@ -45,15 +53,14 @@ class State:
         tensors = [tensor for group in self._live().values() for tensor in group.values()]
         return all(tensor.isfinite().all() for tensor in tensors)
 
-    def save(self, checkpoints: Checkpoints, seconds: float) -> None:
+    def copied(self) -> Snapshot:
         groups = {**self._live(), "best": self.best}
         for number, moments in self.optimizer.state_dict()["state"].items():
             groups[f"optimizer.{number}"] = moments
         tensors = {
             f"{group}/{name}": each for group in groups for name, each in groups[group].items()
         }
-        content = safetensors.torch.save(snapshot(tensors))
-        checkpoints.save(self.step, content, seconds, {"history": self.history})
+        return Snapshot(self.step, snapshot(tensors), list(self.history))
 
     def restore(self, checkpoints: Checkpoints) -> Checkpoint | None:
         """Take up the newest checkpoint that is intact."""

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from proxygen.attacks.threat import Threat
 from proxygen.backend import (
     Backend,
-    Batcher,
     first_weights,
     measuring,
 )
+from proxygen.batching import WITH_GRADIENTS, Batcher, count_activations
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import for_inference
 from proxygen.classifiers.trained import new_classifier, to_model_files
@@ -49,7 +49,7 @@ class ClassifierJob(Job):
         method.start(learner)
 
     def set_progress(self, progress: float) -> None:
-        self.learner.progress = progress
+        self.learner.set_progress(progress)
 
     def gradients(self, batch: Batch) -> Iterator[Tensor]:
         return self._method.gradients(self.learner, batch)
@@ -73,7 +73,8 @@ class ClassifierJob(Job):
         assert labels is not None
         backend, threat = Backend(self.backend.device), self.learner.full_threat
         network = for_inference(model, backend)
-        batcher = Batcher(backend, None, pixels=pixels[0, ..., 0].size, rows=len(pixels), cost=2)
+        activations = WITH_GRADIENTS * count_activations(network, backend.images(pixels[:2]))
+        batcher = Batcher(backend, None, activations=activations, rows=len(pixels))
         evaluator = Evaluator(network, backend, batcher, pixels, labels, numbers)
         predictions = evaluator.predictions(self.learner.model.noise_sigma)
         clean = int(np.sum(predictions == labels))
@@ -98,7 +99,7 @@ def fit_classifier(
 
     assert settings.batch_size
     model = initial_classifier(settings, data, threat)
-    backend = training_backend(settings, data.dataset.shape, passes=3)
+    backend = training_backend(settings, 3 * model.activations(data.dataset.shape))
     attack = {"full_threat": threat, "attack_steps": _DISCRIMINATOR_ATTACK_STEPS} if threat else {}
     learner = settings.build(Learner, model=model, backend=backend, **attack)
     batches = Batches(

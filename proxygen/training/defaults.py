@@ -1,4 +1,4 @@
-"""Training settings that suit the data. None depends on the machine, so a run can move."""
+"""Training settings that suit the data. Only the backend depends on the machine."""
 
 from typing import TypeVar
 
@@ -82,7 +82,8 @@ def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenera
     )
 
 
-def training_backend(settings: Training, shape: Shape, *, passes: int) -> Backend:
+def training_backend(settings: Training, activations: int) -> Backend:
+    """`activations` are those that one image causes in a step, backward passes included."""
     assert settings.steps is not None and settings.batch_size
-    images = settings.steps * settings.batch_size * passes
-    return Backend.choose(settings, half=torch.bfloat16, pixel_passes=images * shape.area)
+    total = settings.steps * settings.batch_size * activations
+    return Backend.choose(settings, half=torch.bfloat16, activations=total)

@@ -26,8 +26,9 @@ class DiffusionJob(Job):
     def gradients(self, batch: Batch) -> Iterator[Tensor]:
         noise, times = batch.normal(*self._generator.noise_shape), batch.uniform()
         labels = None if self._rows is None else self._rows[batch.labels]
+        loss = self.backend.compile(type(self._generator).loss)
         clean = 2 * batch.images - 1
-        yield batch.backward(self._generator.loss(self._network, clean, noise, times, labels))
+        yield batch.backward(loss(self._generator, self._network, clean, noise, times, labels))
 
     def before_update(self) -> None:
         torch.nn.utils.clip_grad_norm_(self.model.parameters(), _MAX_GRADIENT_NORM, foreach=True)

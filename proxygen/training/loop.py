@@ -8,6 +8,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
+import safetensors.torch
+
 from proxygen import stopping
 from proxygen.backend import own_random_state
 from proxygen.errors import Refused
@@ -15,11 +17,12 @@ from proxygen.progress import Progress, log
 from proxygen.ranks import Ranks, joined
 from proxygen.settings.training import Training
 from proxygen.store import files
+from proxygen.store.background import Background
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder
 from proxygen.store.receipts import Part
 from proxygen.training.batches import Batches
-from proxygen.training.checkpoints import snapshot
+from proxygen.training.checkpoints import Snapshot, snapshot
 from proxygen.training.metrics import METRICS, to_lines, write_metrics
 from proxygen.training.optimiser import Recipe
 from proxygen.training.step import Job, Step
@@ -83,7 +86,7 @@ def run_training(
     """Train from the last checkpoint to the end, and publish the result."""
     device = job.backend.device
     with own_random_state(device), joined(device) as ranks, ExitStack() as held:
-        batches.check_all()  # first, so that a refusal leaves no folder
+        batches.check_all(ranks)  # first, so that a refusal leaves no folder
         folder = Folder.claim(settings.out, stage, fingerprint, plan=["weights"], facts=facts)
         if ranks.leads:
             try:
@@ -102,9 +105,10 @@ class Loop:
     ) -> None:
         self.job, self.batches, self.folder, self.ranks = job, batches, folder, ranks
         self.recipe = settings.build(Recipe)
-        self.step = Step(job, self.recipe, ranks)
+        self.step = Step(job, batches, self.recipe, ranks)
         self.state, self.checkpoints = self.step.state, Checkpoints(folder.path)
         self.checkpoint_every = settings.checkpoint_every or max(10, self.recipe.steps // 20)
+        self.disk = Background()
         self.log_every = max(10, self.recipe.steps // 1000)
 
         resumed = self.state.restore(self.checkpoints)
@@ -124,11 +128,13 @@ class Loop:
         numbers = range(
             *(math.ceil(n / job.steps_per_batch) for n in (first_step, self.recipe.steps))
         )
+        job.backend.announce()
         job.model.train()
         with (
             ExitStack() as signals,
+            self.disk,
             Progress(self.folder.stage, self.recipe.steps, "steps", done=first_step) as progress,
-            closing(self.batches.stream(numbers, job.backend, self.ranks)) as batches,
+            closing(self.batches.stream(numbers, self.ranks)) as batches,
         ):
             for batch in batches:
                 before = state.step
@@ -196,9 +202,15 @@ class Loop:
         if not self.state.is_finite():
             raise self._diverged()
         if self.ranks.leads:
-            write_metrics(self.folder.path, self.state.history, self.saved_step)
-            self.state.save(self.checkpoints, time.monotonic() - self.started_at)
+            self.disk.wait()  # first, so that only one copy of the state is held
+            seconds = time.monotonic() - self.started_at
+            self.disk.submit(self._write, self.state.copied(), self.saved_step, seconds)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
+
+    def _write(self, saved: Snapshot, since_step: int, seconds: float) -> None:
+        write_metrics(self.folder.path, saved.history, since_step)
+        content = safetensors.torch.save(saved.tensors)
+        self.checkpoints.save(saved.step, content, seconds, {"history": saved.history})
 
     def _diverged(self) -> Refused:
         return Refused(

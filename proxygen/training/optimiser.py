@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from proxygen.backend import Backend
+
 _MOMENTUM = 0.9
 
 
@@ -30,6 +32,11 @@ class Recipe:
         shapes = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1}
         return self.lr * shapes[self.schedule]
 
+    def average_weight(self, step: int) -> float:
+        """The share of the moving average that this step's weights get."""
+        # It starts with a short memory, or a short run would keep its random first weights.
+        return 1 - min(self.average, step / (step + 9))
+
     def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
         decayed = [each for each in model.parameters() if self.decay_norms or each.ndim > 1]
         spared = [each for each in model.parameters() if not self.decay_norms and each.ndim <= 1]
@@ -38,7 +45,7 @@ class Recipe:
             {"params": spared, "weight_decay": 0.0},
         ]
         if self.optimizer == "adamw":
-            return torch.optim.AdamW(groups, self.lr, fused=True)
+            return torch.optim.AdamW(groups, self.lr, fused=True, capturable=decayed[0].is_cuda)
         nesterov = self.optimizer == "nesterov"
         return torch.optim.SGD(groups, self.lr, _MOMENTUM, nesterov=nesterov, fused=True)
 
@@ -46,15 +53,19 @@ class Recipe:
 class Average:
     """An exponential moving average of a model's weights and BatchNorm statistics."""
 
-    def __init__(self, model: nn.Module, decay: float) -> None:
-        self.model, self._decay = copy.deepcopy(model).eval().requires_grad_(False), decay
-        self._mine, self._theirs = _real_valued(self.model), _real_valued(model)
+    def __init__(self, model: nn.Module, backend: Backend) -> None:
+        self.model = copy.deepcopy(model).eval().requires_grad_(False)
+        self._pairs = list(zip(_real_valued(self.model), _real_valued(model), strict=True))
+        self._blend = backend.compile(_blend)
 
     @torch.no_grad()
-    def update(self, step: int) -> None:
-        # It starts with a short memory, or a short run would keep its random first weights.
-        decay = min(self._decay, step / (step + 9))
-        torch._foreach_lerp_(self._mine, self._theirs, 1 - decay)
+    def update(self, weight: Tensor) -> None:
+        self._blend(self._pairs, weight)
+
+
+def _blend(pairs: list[tuple[Tensor, Tensor]], weight: Tensor) -> None:
+    for average, present in pairs:
+        average.lerp_(present, weight)
 
 
 def _real_valued(model: nn.Module) -> list[Tensor]:
