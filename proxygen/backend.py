@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -43,6 +44,8 @@ def choose_device(name: str | None) -> torch.device:
 
 def _keep_freed_memory() -> None:
     """glibc hands large blocks back to the kernel, so every step would fault them in again."""
+    if sys.platform != "linux":
+        return
     libc, trim_threshold, mmap_max = ctypes.CDLL(None), -1, -4
     libc.mallopt(mmap_max, 0)
     libc.mallopt(trim_threshold, 2**31 - 1)

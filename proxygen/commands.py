@@ -3,7 +3,8 @@
 import functools
 import importlib
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, TypeVar
 
@@ -46,14 +47,19 @@ COMMANDS = {
 }
 
 
-def started_with(settings: Settings) -> dict[str, Any]:
-    """The recorded values of the folder that these settings write, if their command started it."""
+def started_values(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
+    """Of these settings, the values that their folder was started with, if it has been."""
     out = getattr(settings, "out", None)
     folder = Folder.find(out) if out else None
     command = folder and COMMANDS.get(folder.stage)
-    if folder and command and isinstance(settings, command.settings):
-        return settings.from_fingerprint(folder.fingerprint)
-    return {}
+    if not (folder and command and isinstance(settings, command.settings)):
+        return {}
+    recorded = settings.from_fingerprint(folder.fingerprint)
+    values = {name: recorded[name] for name in names if name in recorded}
+    for name, value in values.items():
+        if getattr(settings, name) not in (None, value) and not isinstance(value, list):
+            log.info(f"Going on with {flag(name)} {value}, as {out} was started.")
+    return values
 
 
 def stage(
@@ -67,16 +73,11 @@ def stage(
     def decorate(run: Callable[[Declared], Result]) -> Callable[Arguments, Result]:
         def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
             settings = declared(*args, **keywords)
-            started = started_with(settings)
-            left_open = [name for name in started if keywords.get(name) is None]
-            try:
-                resumed = replace(settings, **{name: started[name] for name in left_open})
-            except Refused:
-                return run(settings)  # it conflicts with the folder, which will say how
-            for name in left_open:
-                if getattr(settings, name) not in (None, (), getattr(resumed, name)):
-                    log.info(f"Going on with {flag(name)} {started[name]}, as this folder began.")
-            return run(resumed)
+            left_open = [name for name in settings.names() if keywords.get(name) is None]
+            # A setting that conflicts with the folder's is left for it to refuse, by name.
+            with suppress(Refused):
+                settings = replace(settings, **started_values(settings, left_open))
+            return run(settings)
 
         functools.update_wrapper(call, run)
         call.__doc__ = declared.__doc__

@@ -15,7 +15,7 @@ from pathlib import Path
 from support import SMALL_DIGITS, Command, outputs
 
 import proxygen
-from proxygen.pipeline.toml_file import read_pipeline
+from proxygen.pipeline.steps import read_pipeline
 from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
 

@@ -12,7 +12,7 @@ from support import random_pixels, read_all, read_tables, save_class_folders
 import proxygen
 from proxygen.assessment import features
 from proxygen.assessment.arc import area
-from proxygen.assessment.margins import margins
+from proxygen.assessment.robustness import margins
 from proxygen.assessment.wasserstein import matched_distances
 from proxygen.backend import Backend
 from proxygen.errors import Refused

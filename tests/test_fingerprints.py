@@ -8,7 +8,7 @@ from support import SMALL_DIGITS, Command, everything
 import proxygen
 from proxygen.commands import COMMANDS
 from proxygen.errors import Refused
-from proxygen.pipeline import toml_file
+from proxygen.pipeline import steps
 from proxygen.settings.training import Train
 from proxygen.store.folder import Folder
 from proxygen.training import defaults
@@ -83,12 +83,12 @@ def test_a_shipped_pipelines_values_give_way_but_a_users_do_not(tmp_path, monkey
         proxygen.run(pipeline="digits", only=stage, **settings)
     changed = tmp_path / "digits.toml"
     changed.write_text(
-        toml_file.pipeline_text("digits").replace("attack_steps = 7", "attack_steps = 5")
+        steps.pipeline_text("digits").replace("attack_steps = 7", "attack_steps = 5")
     )
     with pytest.raises(Refused, match="attack_steps: 7 there, 5 now"):
         proxygen.run(pipeline=changed, only="baseline", **settings)
 
-    monkeypatch.setattr(toml_file, "shipped", lambda: {"digits": changed})
+    monkeypatch.setattr(steps, "shipped", lambda: {"digits": changed})
     ran = proxygen.run(pipeline="digits", only="baseline", **settings)
     assert ran.stages["baseline"].first_step == 10
     settings["set"] = [*SMALL_DIGITS, "model.attack_steps=5"]

@@ -24,6 +24,7 @@ def test_noise_is_the_same_on_both():
 def test_half_precision_inference_agrees_with_the_cpu(compile, generator, labellers, tmp_path):
     for device in ("cpu", "cuda"):
         shared = {"device": device, "compile": compile and device == "cuda", "batch_size": 64}
+        shared |= {"precision": "float32"} if device == "cpu" else {}
         proxygen.sample(model=generator, count=200, steps=5, out=tmp_path / device, **shared)
         proxygen.label(
             images=tmp_path / "cpu", classifier=labellers, out=tmp_path / f"{device}-l", **shared
@@ -68,9 +69,19 @@ def test_a_step_never_waits_for_the_gpu(method, digits, labellers, tmp_path, mon
     assert np.isfinite(result.last["loss"])
 
 
-def test_autoattack_agrees_with_the_cpu(robust, digits):
+def test_a_cpu_finishes_a_pool_that_a_gpu_fitted(generator, tmp_path):
+    settings = {"model": generator, "sampler": "fitted", "count": 40, "shard_size": 20}
+    proxygen.sample(**settings, device="cuda", out=tmp_path / "gpu")
+    for device, worker in [("cuda", "0/2"), ("cpu", "1/2")]:
+        proxygen.sample(**settings, device=device, worker=worker, out=tmp_path / "both")
+    gpu, both = (read_all(tmp_path / name)[0].astype(int) for name in ("gpu", "both"))
+    assert np.abs(gpu - both).mean() < 1
+
+
+@pytest.mark.parametrize("attack", ["autoattack", "quick"])
+def test_evaluation_agrees_with_the_cpu(attack, robust, digits):
     on_gpu, on_cpu = (
-        proxygen.evaluate(model=robust, data=digits, count=50, device=each)
+        proxygen.evaluate(model=robust, data=digits, count=50, attack=attack, device=each)
         for each in ("cuda", "cpu")
     )
     assert on_gpu.robust_accuracy == pytest.approx(on_cpu.robust_accuracy, abs=0.021)

@@ -24,8 +24,7 @@ from proxygen.store.parts import Worker
 from proxygen.store.reader import Reader
 from proxygen.store.receipts import Part
 from proxygen.store.records import Images, Layout, Shape
-from proxygen.store.shuffle import shuffled
-from proxygen.store.splits import RealData, stratified
+from proxygen.store.splits import RealData, shuffled, stratified
 
 quick = settings(max_examples=40, derandomize=True, deadline=None, database=None)
 

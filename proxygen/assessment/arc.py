@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from proxygen.assessment.margins import margins
+from proxygen.assessment.robustness import margins
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend
 from proxygen.classifiers.frozen import for_inference

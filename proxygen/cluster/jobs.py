@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from proxygen.pipeline.step import Step
+from proxygen.pipeline.steps import Step
 from proxygen.settings.common import OnDevice, Sharded
 from proxygen.settings.pipelines import Resources
 

@@ -8,8 +8,7 @@ from proxygen.cluster import kubernetes, slurm
 from proxygen.cluster.jobs import plan_jobs
 from proxygen.commands import stage
 from proxygen.errors import Refused
-from proxygen.pipeline.step import Step
-from proxygen.pipeline.toml_file import pipeline_text, read_pipeline, run_arguments
+from proxygen.pipeline.steps import Step, pipeline_text, read_pipeline, run_arguments
 from proxygen.settings.pipelines import Submit
 from proxygen.store import files
 from proxygen.store.folder import Folder

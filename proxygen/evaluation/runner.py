@@ -26,7 +26,7 @@ from proxygen.store.dataset import read_table, table_part
 from proxygen.store.folder import SUMMARY, Folder
 from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_size
 from proxygen.store.records import Integers
-from proxygen.store.shuffle import shuffled
+from proxygen.store.splits import shuffled
 
 AWAITING_OTHERS = "This worker's shards are done. Run again when the others are, for the result."
 

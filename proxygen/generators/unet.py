@@ -63,7 +63,8 @@ def _transposed_convolution(convolution: nn.Conv2d) -> nn.Module:
 
 def _has_one_plain_head(layer: Attention) -> bool:
     extras = [layer.spatial_norm, layer.norm_q, layer.norm_k]
-    return layer.heads == 1 and layer.group_norm is not None and not any(extras)
+    plain = layer.group_norm and layer.residual_connection and layer.use_bias and not any(extras)
+    return layer.heads == 1 and bool(plain)
 
 
 class _FoldedAttention(nn.Module):

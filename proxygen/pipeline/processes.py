@@ -9,7 +9,7 @@ import time
 
 from proxygen import stopping
 from proxygen.errors import STOPPED, Refused, Stopped
-from proxygen.pipeline.step import Step
+from proxygen.pipeline.steps import Step
 from proxygen.settings.common import OnDevice, Sharded
 from proxygen.settings.training import Training
 

@@ -9,8 +9,7 @@ from proxygen.commands import COMMANDS, stage
 from proxygen.errors import Refused
 from proxygen.evaluation.intervals import with_interval
 from proxygen.pipeline.processes import process_count, run_in_processes
-from proxygen.pipeline.step import Step
-from proxygen.pipeline.toml_file import read_pipeline, run_arguments
+from proxygen.pipeline.steps import Step, read_pipeline, run_arguments
 from proxygen.progress import log
 from proxygen.settings.base import suggest
 from proxygen.settings.common import Sharded
@@ -20,7 +19,7 @@ from proxygen.store.parts import planned_count
 from proxygen.tables import table
 
 if TYPE_CHECKING:
-    from proxygen.pipeline.pilot import Projection
+    from proxygen.pipeline.costs import Projection
 
 # Sampling a little more than the keep rate suggests usually saves another round.
 _SPARE = 1.02
@@ -68,8 +67,7 @@ def run(settings: Run) -> "Ran | Projection":
         return Ran(str(settings.out), runner.results, [])
 
     # These load libraries that the command line starts without.
-    from proxygen.pipeline.pilot import pilot
-    from proxygen.pipeline.sizes import require_disk
+    from proxygen.pipeline.costs import pilot, require_disk
 
     imports = [step for step in steps.values() if step.command == "import" and not step.needs]
     for step in imports:

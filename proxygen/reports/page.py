@@ -15,7 +15,7 @@ from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import SUMMARY, Folder
 from proxygen.store.inputs import follow
 from proxygen.store.receipts import busy_seconds
-from proxygen.training.metrics import METRICS
+from proxygen.training.checkpoints import METRICS
 
 
 def render(root: Folder) -> str:

@@ -143,4 +143,6 @@ class Train(ClassifierTraining):
         values = super().from_fingerprint(fingerprint)
         if " in " in values["method"]:
             del values["method"]  # a digest of a user's file, from which no path follows
+        if not fingerprint["synthetic"]:
+            del values["synthetic_fraction"], values["gamma"]  # they had no effect
         return values

@@ -55,13 +55,14 @@ def label(settings: Label) -> Labelled:
         log.warning("One classifier is given twice, so its agreement with itself means nothing.")
     classes = align_classes(models, [dataset, real.dataset] if real else [dataset])
 
-    activations = sum(model.activations(dataset.shape) for model in models) * len(dataset)
-    backend = Backend.choose(settings, half=torch.float16, activations=activations / worker.count)
+    plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
+    done = found and found.plan == plan and found.is_complete()
+    share = 0 if done else len(dataset) / worker.count
+    activations = sum(model.activations(dataset.shape) for model in models) * share
+    backend = Backend.choose(settings, half=torch.float16, activations=activations)
     if not settings.precision:
         backend = backend_for(models, dataset.shape, backend)
     labellers = Labellers(models, backend, settings.batch_size, dataset)
-    plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
-    done = found and found.plan == plan and found.is_complete()
     if not done:
         backend.announce()
     accuracies = _check_accuracy(labellers, models, real, classes) if real and not done else None

@@ -25,6 +25,7 @@ from proxygen.store.dataset import (
 from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
 from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_size
+from proxygen.store.receipts import Receipt
 from proxygen.store.records import Images, Layout
 
 # ddpm visits every level of the model.
@@ -43,6 +44,7 @@ class Sampled:
 
 @stage(Sample)
 def sample(settings: Sample) -> Sampled:
+    # The model, and the shards that are wanted of it.
     worker, generator = Worker.choose(settings.worker), load_generator(settings.model)
     settings, shape = _with_defaults(settings, len(generator.sigmas)), generator.shape
     assert settings.sampler and settings.steps
@@ -54,13 +56,15 @@ def sample(settings: Sample) -> Sampled:
     stride = Layout(shape, labelled=bool(generator.classes)).stride
     require_space(settings.out, settings.count * stride)
     plan = plan_spans(settings.count, shard_size, started)
+    if started and started.plan == plan and started.is_complete():
+        return _finish(started, started.finished_parts())
 
+    # Where it runs, and in what batches.
     activations, evaluations = generator.activations(), settings.count * settings.steps
     backend = Backend.choose(
         settings, half=torch.float16, activations=activations * evaluations / worker.count
     )
-    if not (started and started.plan == plan and started.is_complete()):
-        backend.announce()
+    backend.announce()
     sampling = Sampling(generator, backend)
     largest = max(map(span_size, plan))
     batcher = Batcher(backend, settings.batch_size, activations=activations, rows=largest)
@@ -74,13 +78,14 @@ def sample(settings: Sample) -> Sampled:
         settings.out, "sample", fingerprint, plan=plan, facts=facts, lasting=lasting
     )
     sampler: Sampler
-    if settings.spacing:
-        sampler = SAMPLERS[settings.sampler]
-        levels = choose_levels(generator.sigmas, settings.steps, settings.spacing)
-    else:
+    if settings.sampler == "fitted":
         recorded = folder.facts["sampler"]
         sampler = FittedSampler.from_json(recorded, generator.noise_shape, backend.device)
         levels = sampler.levels
+    else:
+        assert settings.spacing
+        sampler = SAMPLERS[settings.sampler]
+        levels = choose_levels(generator.sigmas, settings.steps, settings.spacing)
     draw = partial(sampling.draw, sampler, levels, settings.seed)
 
     def shards(todo: list[int], progress: Progress) -> Parts:
@@ -89,10 +94,13 @@ def sample(settings: Sample) -> Sampled:
             pixels = batcher.collect(draw, numbers, progress)
             yield partial(shard_part, index, numbers, Images(pixels, sampling.labels(numbers)))
 
-    finished = fill(folder, worker, shards, list(map(span_size, folder.plan)))
+    return _finish(folder, fill(folder, worker, shards, list(map(span_size, plan))))
+
+
+def _finish(folder: Folder, finished: list[Receipt]) -> Sampled:
     write_indexes(folder, finished)
     count = sum(receipt.rows for receipt in finished)
-    return Sampled(str(settings.out), count, len(finished) == len(folder.plan))
+    return Sampled(str(folder.path), count, len(finished) == len(folder.plan))
 
 
 def _with_defaults(settings: Sample, levels: int) -> Sample:

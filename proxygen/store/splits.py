@@ -1,20 +1,25 @@
-"""Fixed, stratified splits of real data. They depend on the data alone, never on a seed."""
+"""Fixed, stratified splits of real data, and the stateless shuffle behind them.
+
+Splits depend on the data alone, never on a seed.
+"""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from numpy.typing import NDArray
 
 from proxygen.errors import Refused
 from proxygen.store import files
 from proxygen.store.dataset import Dataset, default_shard_size
 from proxygen.store.reader import Reader
 from proxygen.store.records import Images, Integers
-from proxygen.store.shuffle import shuffled
 
 _TEST_SHARE, _MAX_TEST = 0.2, 10_000
 _VALIDATION_SHARE, _MAX_VALIDATION = 0.1, 1_000
+_ROUNDS = 6
+_GOLDEN = 0x9E3779B97F4A7C15
 
 
 class Subset:
@@ -166,3 +171,36 @@ def stratified(
         position, seen = position + len(piece), seen + present
     chosen = [np.concatenate(positions) for positions in found]
     return [each[shuffled(np.arange(len(each)), len(each), key=0)] for each in chosen]
+
+
+def shuffled(places: NDArray[np.int64], size: int, *, key: int) -> NDArray[np.int64]:
+    """What stands at `places` when range(size) is shuffled by `key`.
+
+    It is computed, not stored, so its size costs no memory.
+    A Feistel network permutes the next power of two, and repeats on what lands out of range.
+    """
+    bits = max(2, int(size - 1).bit_length())
+    round_keys = _mix(np.array([(key + _GOLDEN * (n + 1)) % 2**64 for n in range(_ROUNDS)], "u8"))
+    values = places.astype(np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        values[pending] = _feistel(values[pending], bits, round_keys)
+        pending = pending[values[pending] >= size]
+    return values.astype(np.int64)
+
+
+def _feistel(
+    values: NDArray[np.uint64], bits: int, round_keys: NDArray[np.uint64]
+) -> NDArray[np.uint64]:
+    left_bits, right_bits = bits // 2, bits - bits // 2
+    left, right = values >> right_bits, values & (2**right_bits - 1)
+    for round_key in round_keys:
+        left, right = right, left ^ (_mix(right + round_key) >> (64 - left_bits))
+        left_bits, right_bits = right_bits, left_bits
+    return (left << right_bits) | right
+
+
+def _mix(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """The multiply and shift steps of SplitMix64."""
+    values = (values ^ (values >> 30)) * 0xBF58476D1CE4E5B9
+    return (values ^ (values >> 27)) * 0x94D049BB133111EB

@@ -16,8 +16,7 @@ from proxygen.noise import derive_seed
 from proxygen.ranks import Ranks
 from proxygen.store.background import prefetched
 from proxygen.store.records import Images, Integers
-from proxygen.store.shuffle import shuffled
-from proxygen.store.splits import Subset
+from proxygen.store.splits import Subset, shuffled
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,27 @@
-"""Everything that a resumed run needs, and its round trip through a checkpoint."""
+"""Everything that a resumed run needs, and how it and the run's history go to disk."""
 
+import io
+import json
+import time
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import safetensors.torch
 import torch
+from tensorboard.compat.proto.event_pb2 import Event
+from tensorboard.compat.proto.summary_pb2 import Summary
+from tensorboard.summary.writer.record_writer import RecordWriter
 from torch import Tensor, nn
 
 from proxygen.progress import log
+from proxygen.store import files
 from proxygen.store.checkpoints import Checkpoint, Checkpoints
 from proxygen.training.optimiser import Average
 
 Weights = dict[str, Tensor]
+METRICS = "metrics.jsonl"
 
 
 def snapshot(tensors: Mapping[str, Tensor]) -> Weights:
@@ -30,6 +39,11 @@ class Snapshot(NamedTuple):
     step: int
     tensors: Weights
     history: list[dict[str, Any]]
+
+    def write(self, folder: Path, since_step: int, seconds: float) -> None:
+        _write_metrics(folder, self.history, since_step)
+        content = safetensors.torch.save(self.tensors)
+        Checkpoints(folder).save(self.step, content, seconds, {"history": self.history})
 
 
 @dataclass
@@ -92,3 +106,23 @@ class State:
                 else saved.to(weight.device)
                 for name, saved in groups.get(f"optimizer.{number}", {}).items()
             }
+
+
+def to_lines(history: list[dict[str, Any]]) -> bytes:
+    return "".join(json.dumps(row) + "\n" for row in history).encode()
+
+
+def _write_metrics(folder: Path, history: list[dict[str, Any]], since_step: int) -> None:
+    files.write_atomically(folder / METRICS, to_lines(history))
+
+    # One event file for each stretch, so that a stretch that is redone replaces its own.
+    events = io.BytesIO()
+    writer = RecordWriter(events)
+    for row in history:
+        if row["step"] > since_step:
+            values = [Summary.Value(tag=key, simple_value=row[key]) for key in row if key != "step"]
+            event = Event(wall_time=time.time(), step=row["step"], summary=Summary(value=values))
+            writer.write(event.SerializeToString())
+    (folder / "tensorboard").mkdir(exist_ok=True)
+    name = f"events.out.tfevents.{since_step:09d}"
+    files.write_atomically(folder / "tensorboard" / name, events.getvalue())

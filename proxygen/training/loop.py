@@ -8,8 +8,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-import safetensors.torch
-
 from proxygen import stopping
 from proxygen.backend import own_random_state
 from proxygen.errors import Refused
@@ -22,8 +20,7 @@ from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.folder import Folder
 from proxygen.store.receipts import Part
 from proxygen.training.batches import Batches
-from proxygen.training.checkpoints import Snapshot, snapshot
-from proxygen.training.metrics import METRICS, to_lines, write_metrics
+from proxygen.training.checkpoints import METRICS, snapshot, to_lines
 from proxygen.training.optimiser import Recipe
 from proxygen.training.step import Job, Step
 
@@ -132,7 +129,7 @@ class Loop:
         job.model.train()
         with (
             ExitStack() as signals,
-            self.disk,
+            self.disk,  # a signal takes effect only once the last checkpoint is written
             Progress(self.folder.stage, self.recipe.steps, "steps", done=first_step) as progress,
             closing(self.batches.stream(numbers, self.ranks)) as batches,
         ):
@@ -204,13 +201,8 @@ class Loop:
         if self.ranks.leads:
             self.disk.wait()  # first, so that only one copy of the state is held
             seconds = time.monotonic() - self.started_at
-            self.disk.submit(self._write, self.state.copied(), self.saved_step, seconds)
+            self.disk.submit(self.state.copied().write, self.folder.path, self.saved_step, seconds)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
-
-    def _write(self, saved: Snapshot, since_step: int, seconds: float) -> None:
-        write_metrics(self.folder.path, saved.history, since_step)
-        content = safetensors.torch.save(saved.tensors)
-        self.checkpoints.save(saved.step, content, seconds, {"history": saved.history})
 
     def _diverged(self) -> Refused:
         return Refused(

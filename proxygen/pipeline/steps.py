@@ -3,14 +3,15 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from proxygen.commands import COMMANDS, started_with
+from proxygen.commands import COMMANDS, started_values
 from proxygen.errors import Refused
-from proxygen.pipeline.step import Step
-from proxygen.settings.base import suggest
+from proxygen.settings.base import Settings, suggest
 from proxygen.settings.parsing import text_encoding, whole_number
 from proxygen.settings.pipelines import Pipelined, Resources
 
@@ -19,6 +20,38 @@ _SHARED = ("seed", "device", "precision", "compile")
 _STAGE_COMMANDS = sorted(COMMANDS.keys() - {"report", "export", "status", "verify"})
 
 Table = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """One stage of a pipeline."""
+
+    name: str  # of its table and of its folder
+    command: str
+    values: dict[str, Any]  # those that are given; the others are left open
+    resources: Resources
+    needs: list[str]  # the stages whose folders it reads
+    kept: int | None  # for a filter: sample until it keeps this many
+
+    @cached_property
+    def settings(self) -> Settings:
+        return COMMANDS[self.command].settings.from_mapping(self.values)
+
+    def __getitem__(self, setting: str) -> Any:
+        return getattr(self.settings, setting)
+
+    def changed(self, **values: object) -> "Step":
+        return replace(self, values=self.values | values)
+
+    def run(self) -> Any:
+        return COMMANDS[self.command].load()(**self.values)
+
+    def upstream(self, steps: Mapping[str, "Step"], command: str) -> "Step | None":
+        """A stage of that command whose output leads to this one's."""
+        for step in (steps[name] for name in self.needs):
+            if found := step if step.command == command else step.upstream(steps, command):
+                return found
+        return None
 
 
 def shipped() -> dict[str, Path]:
@@ -179,8 +212,7 @@ def _step(
     values = {key: top[key] for key in _SHARED if key in top and key in declared.names()}
     values |= {key: resolve(value) for key, value in table.items()}
     values["out"] = out / name
-    started = started_with(declared.from_mapping(values))
-    values |= {key: started[key] for key in defaults if key in started}
+    values |= started_values(declared.from_mapping(values), defaults)
     step = Step(
         name,
         command,

@@ -1,4 +1,4 @@
-"""`proxygen run --pilot`: a slice of the job, and what the whole will cost on this machine."""
+"""What a pipeline will cost: the disk for its shards, and its hours, projected from a pilot run."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,11 +9,11 @@ from typing import Any
 from PIL import Image
 
 from proxygen.backend import choose_device
-from proxygen.commands import started_with
+from proxygen.commands import started_values
+from proxygen.labelling.rule import Tally
 from proxygen.methods.registry import load_method
 from proxygen.pipeline.processes import process_count
-from proxygen.pipeline.sizes import keep_rate, planned_bytes, planned_images
-from proxygen.pipeline.step import Step
+from proxygen.pipeline.steps import Step
 from proxygen.reports.charts import grid
 from proxygen.settings.common import Sharded
 from proxygen.settings.inference import Sample
@@ -21,10 +21,11 @@ from proxygen.settings.pipelines import Run
 from proxygen.settings.training import Train
 from proxygen.sources.loader import open_real
 from proxygen.store.dataset import Dataset
-from proxygen.store.files import gigabytes
+from proxygen.store.files import gigabytes, require_space
 from proxygen.store.folder import Folder
 from proxygen.store.reader import Reader
 from proxygen.store.receipts import busy_seconds
+from proxygen.store.records import Layout, Shape
 from proxygen.store.splits import Subset
 from proxygen.tables import table
 from proxygen.training.defaults import ROBUST_EPOCHS, with_classifier_defaults
@@ -32,6 +33,8 @@ from proxygen.training.defaults import ROBUST_EPOCHS, with_classifier_defaults
 _TRAINING_STEPS = 20
 # Their cost depends on models that do not exist yet.
 _MEASURING = ("evaluate", "certify", "assess")
+# Until a filter has run. It is low, so that a job which would fit is seldom refused.
+_ASSUMED_KEEP_RATE = 0.5
 
 
 @dataclass(frozen=True)
@@ -111,13 +114,13 @@ def _slice(sample: Step, count: int) -> Step:
     shard_size = min(sample["shard_size"] or count, (count + 1) // 2)
     assert isinstance(sample.settings, Sample)
     # The full job keeps the sampler that its pool starts with.
-    started = started_with(sample.settings).get("sampler")
-    sampler = sample.settings.with_defaults(sampler=started).with_sampler().sampler
+    started = started_values(sample.settings, ["sampler"])
+    sampler = sample.settings.with_defaults(**started).with_sampler().sampler
     return _as_full_job(sample).changed(count=count, shard_size=shard_size, sampler=sampler)
 
 
 def _as_full_job(step: Step) -> Step:
-    """A slice would not be compiled, and the full job on a GPU will be."""
+    """A slice would not be compiled. On a GPU the full job will be, at a very different speed."""
     on_gpu = choose_device(step["device"]).type == "cuda"
     return step.changed(compile=True) if on_gpu and step["compile"] is None else step
 
@@ -147,3 +150,46 @@ def _write_grid(pool: Path, out: Path) -> str:
     scale = max(1, 1100 // sheet.width)
     sheet.resize((sheet.width * scale, sheet.height * scale), Image.Resampling.NEAREST).save(path)
     return str(path)
+
+
+def keep_rate(step: Step) -> float | None:
+    folder = Folder.find(step["out"])
+    if folder is None:
+        return None
+    kept = Dataset.so_far(folder)
+    tally = Tally.recorded(kept.shards, kept.require_classes().count)
+    return tally.kept / tally.total if tally.total else None
+
+
+def planned_images(steps: dict[str, Step]) -> dict[str, int]:
+    """The images that each `sample` will draw and each `filter` after it will keep."""
+    counts = {name: step["count"] for name, step in steps.items() if step.command == "sample"}
+    for name, step in steps.items():
+        if step.command == "filter" and (sample := step.upstream(steps, "sample")):
+            rate = keep_rate(step)
+            if step.kept:
+                counts[sample.name] = max(counts[sample.name], round(step.kept / (rate or 1)))
+            # A quota makes the rate so far no guide.
+            share = 0 if step["per_class"] else rate or _ASSUMED_KEEP_RATE
+            counts[name] = max(step.kept or 0, round(counts[sample.name] * share))
+    return counts
+
+
+def planned_bytes(steps: dict[str, Step]) -> dict[str, int]:
+    """Nothing is known until some stage has recorded the images' shape."""
+    folders = [
+        Folder.find(step["out"] / split) for step in steps.values() for split in ("", "train")
+    ]
+    shapes = [
+        Shape(*folder.facts["shape"]) for folder in folders if folder and "shape" in folder.facts
+    ]
+    if not shapes:
+        return {}
+    return {
+        name: count * Layout(shapes[-1], labelled=steps[name].command == "filter").stride
+        for name, count in planned_images(steps).items()
+    }
+
+
+def require_disk(steps: dict[str, Step], out: Path) -> None:
+    require_space(out, sum(planned_bytes(steps).values()))
