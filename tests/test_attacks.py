@@ -122,10 +122,11 @@ def test_masked_gradients_are_flagged(linear):
     assert "Square broke" in result.warnings[0] and "gradient is zero on 30" in result.warnings[1]
 
 
-def test_a_nan_gradient_is_not_taken_for_robustness(linear):
+@pytest.mark.parametrize("attack", ["pgd", "quick", "autoattack"])
+def test_a_nan_gradient_is_not_taken_for_robustness(attack, linear):
     with pytest.raises(Refused, match="gradients are finite"):
         proxygen.evaluate(
-            model=f"{linear[0]}/model.py:nan_gradient", data=linear[0], attack="pgd", eps=0.01
+            model=f"{linear[0]}/model.py:nan_gradient", data=linear[0], attack=attack, eps=0.01
         )
 
 

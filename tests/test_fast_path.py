@@ -29,8 +29,8 @@ from proxygen.store.records import Shape
 from proxygen.training.step import Step
 
 SHORT = {"steps": 4, "batch_size": 8, "attack_steps": 2, "validation_count": 4, "crop": 1}
-# Their steps depend on a choice that the host makes each time.
-STEERED = {"curriculum", "ensemble", "dropout-schedule"}
+# The host steps in within each of their batches.
+STEERED = {"free", "curriculum", "ensemble", "dropout-schedule"}
 
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
@@ -226,16 +226,16 @@ class Recording(TorchDispatchMode):
 def test_every_step_is_the_same_work_on_the_device(name, digits, tmp_path, monkeypatch):
     work, recordings = Step.on_device, []
 
-    def recorded(step, count):
+    def recorded(step):
         with Recording() as recording:
-            work(step, count)
+            work(step)
         recordings.append(recording)
 
     monkeypatch.setattr(Step, "on_device", recorded)
     if name == "generator":
         proxygen.fit_generator(data=digits, steps=4, width=8, batch_size=4, out=tmp_path)
     else:
-        settings = SHORT | {"method": name, "steps": 32 if name == "free" else 4}
+        settings = SHORT | {"method": name}
         proxygen.train(**settings, real=digits, arch="wrn-10-1", eps_warmup=0.9, out=tmp_path)
     # The first step makes the optimiser's state.
     _, second, *later = (each.operations for each in recordings)

@@ -1,9 +1,11 @@
 """Every setting is recorded unless it is marked otherwise, and open ones follow the folder."""
 
 import dataclasses
+import json
+from functools import partial
 
 import pytest
-from support import SMALL_DIGITS, Command, everything
+from support import SMALL_DIGITS, Command, everything, save_generator
 
 import proxygen
 from proxygen.commands import COMMANDS
@@ -68,6 +70,26 @@ def test_a_given_setting_is_refused_even_if_it_is_the_default(generator, tmp_pat
     assert left_open.wait() == 0 and "Going on with --seed 1" in left_open.err
     given = Command(tmp_path / "log", *arguments, "--seed", 0)
     assert given.wait() == 2 and "seed: 1 there, 0 now" in given.err
+
+
+@pytest.mark.parametrize("change", [{"sample_size": 16}, {"flip_sin_to_cos": False}])
+def test_a_generators_configuration_counts(change, digits, tmp_path):
+    model = save_generator(tmp_path / "model")
+    jobs = [
+        partial(proxygen.sample, model=model, count=2, steps=1, out=tmp_path / "pool"),
+        partial(proxygen.fit_generator, data=digits, init=model, steps=0, out=tmp_path / "tuned"),
+    ]
+    config = model / "unet/config.json"
+    original = json.loads(config.read_text())
+    for job in jobs:
+        job()
+        # As another release of diffusers would have saved it.
+        config.write_text(json.dumps({k: v for k, v in original.items() if k != "act_fn"}))
+        job()
+        config.write_text(json.dumps(original | change))
+        with pytest.raises(Refused, match="config: |images of size"):
+            job()
+        config.write_text(json.dumps(original))
 
 
 def test_a_run_survives_a_change_of_defaults(digits, tmp_path, monkeypatch):

@@ -383,6 +383,24 @@ def test_a_users_method_and_its_collapse(tmp_path, digits, caplog):
     assert accuracy(tmp_path / "model" / "last.safetensors") < 0.2
 
 
+def test_a_method_may_take_any_number_of_steps_a_batch(tmp_path, digits, monkeypatch):
+    class Uneven(proxygen.Method):
+        name = "uneven"
+
+        def gradients(self, learner, batch):
+            for _ in range(1 + batch.choose(3)):
+                yield batch.backward(learner.loss(batch.images, batch))
+
+    settings = {"real": digits, "method": "uneven", "steps": 21, "checkpoint_every": 5}
+    assert proxygen.train(**settings, out=tmp_path / "straight").last["step"] == 21
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        take = Step.__call__
+        patch.setattr(Step, "__call__", lambda s, b: take(s, b) if s.state.step < 12 else 1 / 0)
+        proxygen.train(**settings, out=tmp_path / "resumed")
+    assert proxygen.train(**settings, out=tmp_path / "resumed").first_step >= 10
+    assert outputs(tmp_path / "resumed") == outputs(tmp_path / "straight")
+
+
 def test_unknown_names_are_refused():
     with pytest.raises(Refused, match="Did you mean 'trades'"):
         load_method("trade", {})

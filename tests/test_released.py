@@ -123,6 +123,14 @@ def test_a_pool_resumes_and_extends(released):
     assert np.abs(read_all("half/pool")[0].astype(int) - read_all("whole/pool")[0]).max() <= 1
 
 
+def test_a_pool_takes_no_images_of_another_size(released):
+    model = shutil.copytree("run/generator", "edited", ignore=shutil.ignore_patterns("manifest*"))
+    config = Path(model, "unet/config.json")
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"sample_size": 16}))
+    with pytest.raises(proxygen.Refused, match="another size"):
+        proxygen.sample(model=model, count=80, out="half/pool")
+
+
 def test_a_run_extends_without_redoing_a_shard(released):
     def shards():
         files = everything(Path("run"))

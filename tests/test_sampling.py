@@ -23,7 +23,7 @@ from proxygen.generators.ddpm import DDPM, NetworkDenoiser
 from proxygen.generators.generator import Level
 from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import SAMPLERS, choose_levels
-from proxygen.generators.unet import for_sampling
+from proxygen.generators.unet import FastUNet
 from proxygen.noise import ImageNoise, philox
 
 SIGMAS = DDPM(torch.nn.Module(), DDPMScheduler()).sigmas
@@ -142,11 +142,16 @@ def test_noise_is_normal_and_each_images_own():
 )
 def test_the_fast_network_equals_the_plain_one(options, tmp_path):
     unet = load_generator(str(save_generator(tmp_path, **options))).unet
-    fast = Backend(torch.device("cpu")).prepare(for_sampling(copy.deepcopy(unet)))
-    x, timesteps = torch.randn(3, 1, 8, 8), torch.full((3,), 500)
-    torch.testing.assert_close(
-        fast(x, timesteps, None), unet(x, timesteps).sample, atol=1e-5, rtol=0
-    )
+    twin, x, timesteps = copy.deepcopy(unet), torch.randn(3, 1, 8, 8), torch.full((3,), 500)
+    fast = Backend(torch.device("cpu")).prepare(FastUNet(twin))
+    mine, theirs = fast(x, timesteps, None), unet(x, timesteps).sample
+    torch.testing.assert_close(mine, theirs, atol=1e-5, rtol=0)
+    (mine.square().mean() + theirs.square().mean()).backward()
+    for name, weight in unet.named_parameters():
+        found = twin.get_parameter(name).grad
+        torch.testing.assert_close(
+            0 * weight if found is None else found, weight.grad, atol=1e-5, rtol=0
+        )
 
 
 def test_a_pool_is_the_same_at_any_batch_size_and_worker_count(tmp_path, generator, samples):

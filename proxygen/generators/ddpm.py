@@ -1,5 +1,6 @@
 """Pixel-space DDPMs (Ho et al. 2020): a diffusers UNet with a schedule of betas."""
 
+import inspect
 import json
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -13,7 +14,7 @@ from torch import Tensor, nn
 
 from proxygen.backend import Network, weights_digest
 from proxygen.generators.generator import Denoiser, Generator, Level
-from proxygen.generators.unet import PlainUNet, for_sampling
+from proxygen.generators.unet import FastUNet
 from proxygen.store import files
 from proxygen.store.classes import Classes
 from proxygen.store.records import Shape
@@ -95,11 +96,21 @@ class DDPM(Generator):
     def digest(self) -> str:
         return files.digest([weights_digest(self.unet), self._process(), self.class_names])
 
+    def config_digest(self) -> str:
+        # Without what is at its default, so that a diffusers with more options gives the same.
+        options = inspect.signature(UNet2DModel.__init__).parameters
+        chosen = {
+            name: value
+            for name, value in self.unet.config.items()
+            if name in options and files.digest(value) != files.digest(options[name].default)
+        }
+        return files.digest(chosen)
+
     def _process(self) -> dict[str, Any]:
         return {key: self.scheduler.config[key] for key in PROCESS_KEYS}
 
-    def network(self, *, training: bool) -> nn.Module:
-        return PlainUNet(self.unet) if training else for_sampling(self.unet)
+    def network(self) -> nn.Module:
+        return FastUNet(self.unet)
 
     def denoiser(self, network: Network, labels: Tensor | None, steps: int) -> Denoiser:
         process = self.scheduler.config

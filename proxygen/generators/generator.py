@@ -55,11 +55,15 @@ class Generator(ABC):
 
     @abstractmethod
     def digest(self) -> str:
-        """Stands for everything in it that decides an image."""
+        """Stands for its weights and its noise process."""
 
     @abstractmethod
-    def network(self, *, training: bool) -> nn.Module:
-        """`module` as `denoiser` and `loss` call it. For sampling it may be rewritten."""
+    def config_digest(self) -> str:
+        """Stands for everything else in it that decides an image."""
+
+    @abstractmethod
+    def network(self) -> nn.Module:
+        """`module` as `denoiser` and `loss` call it."""
 
     @abstractmethod
     def denoiser(self, network: Network, labels: Tensor | None, steps: int) -> Denoiser:
@@ -78,6 +82,6 @@ class Generator(ABC):
     def activations(self) -> int:
         """The size of an evaluation for one image. The weights must still be on the CPU."""
         labels = torch.zeros(1, dtype=torch.long) if self.classes else None
-        denoise = self.denoiser(self.network(training=True).eval(), labels, steps=1)
+        denoise = self.denoiser(self.network().eval(), labels, steps=1)
         level = Level(0, float(self.sigmas[0]))
         return count_activations(lambda x: denoise(x, level), torch.zeros(1, *self.noise_shape))

@@ -22,7 +22,7 @@ class Sampling:
 
     def __init__(self, generator: Generator, backend: Backend) -> None:
         self._generator, self._backend = generator, backend
-        self._module = generator.network(training=False)
+        self._module = generator.network().eval().requires_grad_(False)
         backend.store_weights_halved(self._module)
         self._network = backend.prepare(self._module, constant=True)
 

@@ -1,33 +1,28 @@
-"""A diffusers UNet made faster for sampling, by rewrites that leave its function unchanged."""
+"""A diffusers UNet that does less arithmetic for the same function of the same weights."""
 
 import torch
 from diffusers import UNet2DModel
 from diffusers.models.attention_processor import Attention
 from diffusers.models.upsampling import Upsample2D
 from torch import Tensor, nn
+from torch.nn import functional
 
 
-class PlainUNet(nn.Module):
-    """Takes and returns bare tensors."""
+class FastUNet(nn.Module):
+    """Takes and returns bare tensors. The layers that are known here are rewritten in place."""
 
     def __init__(self, unet: UNet2DModel) -> None:
         super().__init__()
         self.unet = unet
+        for layer in unet.modules():
+            if type(layer) is Upsample2D and _is_nearest_then_convolution(layer):
+                layer.__class__ = _TransposedUpsample
+            elif type(layer) is Attention and _has_one_plain_head(layer):
+                layer.set_processor(_FoldedAttention())
 
     def forward(self, x: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
         output: Tensor = self.unet(x, timesteps, labels, return_dict=False)[0]
         return output
-
-
-def for_sampling(unet: UNet2DModel) -> nn.Module:
-    """Rewrite the layers that are known here, in place, and leave the others as they are."""
-    for parent in list(unet.modules()):
-        for name, layer in parent.named_children():
-            if type(layer) is Upsample2D and _is_nearest_then_convolution(layer):
-                setattr(parent, name, _transposed_convolution(layer.conv))
-            elif type(layer) is Attention and _has_one_plain_head(layer):
-                setattr(parent, name, _FoldedAttention(layer))
-    return PlainUNet(unet).eval().requires_grad_(False)
 
 
 def _is_nearest_then_convolution(layer: Upsample2D) -> bool:
@@ -40,25 +35,15 @@ def _is_nearest_then_convolution(layer: Upsample2D) -> bool:
     )
 
 
-@torch.no_grad()
-def _transposed_convolution(convolution: nn.Conv2d) -> nn.Module:
-    """Doubling an image and convolving it 3×3 is one 4×4 transposed convolution, at 4/9 the work.
+class _TransposedUpsample(Upsample2D):
+    """Doubling and then convolving 3×3 is one 4×4 transposed convolution, at 4/9 the work."""
 
-    Taps that fall on copies of one pixel are added together.
-    """
-    fused = nn.utils.skip_init(
-        nn.ConvTranspose2d,
-        convolution.in_channels,
-        convolution.out_channels,
-        kernel_size=4,
-        stride=2,
-        padding=1,
-        bias=False,
-    )
-    taps = convolution.weight.new_tensor([[0, 0, 1], [0, 1, 1], [1, 1, 0], [1, 0, 0]])
-    fused.weight.copy_(torch.einsum("ay,oiyx,bx->ioab", taps, convolution.weight, taps))
-    fused.bias = convolution.bias
-    return fused
+    def forward(self, x: Tensor, output_size: None = None) -> Tensor:
+        # Taps that fall on copies of one pixel are added together.
+        taps = functional.pad(self.conv.weight.float().transpose(0, 1).flip(2, 3), [1] * 4)
+        taps = taps[:, :, 1:] + taps[:, :, :-1]
+        taps = taps[..., 1:] + taps[..., :-1]
+        return functional.conv_transpose2d(x, taps, self.conv.bias, stride=2, padding=1)
 
 
 def _has_one_plain_head(layer: Attention) -> bool:
@@ -67,30 +52,24 @@ def _has_one_plain_head(layer: Attention) -> bool:
     return layer.heads == 1 and bool(plain)
 
 
-class _FoldedAttention(nn.Module):
+class _FoldedAttention:
     """With one head, the key projection folds into the query's, and the value into the output's.
 
     The key's bias adds the same to all of a query's scores, which the softmax undoes.
     """
 
-    @torch.no_grad()
-    def __init__(self, layer: Attention) -> None:
-        super().__init__()
-        query, key, value, output = layer.to_q, layer.to_k, layer.to_v, layer.to_out[0]
-        self.norm, self.divisor = layer.group_norm, layer.rescale_output_factor
-        keys = key.weight.T * layer.scale
-        self.query = _linear(keys @ query.weight, keys @ query.bias)
-        self.output = _linear(output.weight @ value.weight, output(value.bias))
-
-    def forward(self, x: Tensor, temb: Tensor | None = None) -> Tensor:
-        tokens = self.norm(x).permute(0, 2, 3, 1).flatten(1, 2)
+    def __call__(
+        self, layer: Attention, x: Tensor, temb: Tensor | None = None, **unused: None
+    ) -> Tensor:
+        query, value, (output, dropout) = layer.to_q, layer.to_v, layer.to_out
+        keys = layer.to_k.weight.T * layer.scale
+        tokens = layer.group_norm(x).permute(0, 2, 3, 1).flatten(1, 2)
+        queries = functional.linear(
+            tokens, keys @ query.weight, functional.linear(query.bias, keys)
+        )
         # torch's fused attention takes four times as long on a CPU for so wide a head.
-        weights = (self.query(tokens) @ tokens.mT).softmax(dim=2)
-        attended = self.output(weights @ tokens).unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
-        return (x + attended) / self.divisor
-
-
-def _linear(weight: Tensor, bias: Tensor) -> nn.Module:
-    layer = nn.Linear(weight.shape[1], weight.shape[0], device="meta")
-    layer.weight, layer.bias = nn.Parameter(weight), nn.Parameter(bias)
-    return layer
+        mixed = torch.softmax(queries @ tokens.mT, dim=2) @ tokens
+        change = dropout(functional.linear(mixed, output.weight @ value.weight, output(value.bias)))
+        return (
+            x + change.unflatten(1, x.shape[2:]).permute(0, 3, 1, 2)
+        ) / layer.rescale_output_factor

@@ -19,8 +19,8 @@ def fit_generator(settings: FitGenerator) -> Trained:
     data = open_real(settings.data)
     settings = with_generator_defaults(settings, data)
     with first_weights(settings.seed):
-        generator, init = _initial_generator(settings, data.dataset)
-    fingerprint = settings.fingerprint(data=data.digest, init=init)
+        generator, origin = _initial_generator(settings, data.dataset)
+    fingerprint = settings.fingerprint(data=data.digest, **origin)
     if trained := already_trained(settings.out, "fit generator", fingerprint):
         return trained
 
@@ -38,8 +38,8 @@ def fit_generator(settings: FitGenerator) -> Trained:
     return run_training(job, batches, settings, "fit generator", fingerprint)
 
 
-def _initial_generator(settings: FitGenerator, dataset: Dataset) -> tuple[DDPM, str | None]:
-    """The generator to train, and the digest of the model that it starts from."""
+def _initial_generator(settings: FitGenerator, dataset: Dataset) -> tuple[DDPM, dict[str, str]]:
+    """The generator to train, and the digests of the model that it starts from."""
     if settings.init:
         generator = load_generator(settings.init, dropout=settings.dropout)
         if generator.shape != dataset.shape:
@@ -50,7 +50,9 @@ def _initial_generator(settings: FitGenerator, dataset: Dataset) -> tuple[DDPM, 
     else:
         assert settings.width
         generator = new_generator(dataset.shape, settings.width, settings.dropout)
-    init = settings.init and generator.digest()
+    origin = (
+        {"init": generator.digest(), "config": generator.config_digest()} if settings.init else {}
+    )
     if settings.conditional and not generator.classes:
         generator = conditioned(generator, dataset.require_classes())
-    return generator, init
+    return generator, origin

@@ -48,8 +48,8 @@ def sample(settings: Sample) -> Sampled:
     worker, generator = Worker.choose(settings.worker), load_generator(settings.model)
     settings, shape = _with_defaults(settings, len(generator.sigmas)), generator.shape
     assert settings.sampler and settings.steps
-    fingerprint, started = settings.fingerprint(model=generator.digest()), Folder.find(settings.out)
-    if started:
+    fingerprint = settings.fingerprint(model=generator.digest(), config=generator.config_digest())
+    if started := Folder.find(settings.out):
         started.refuse_other_settings("sample", fingerprint)
     shard_size = settings.shard_size or default_shard_size(shape)
     check_shard_size(shape, shard_size, settings.count)

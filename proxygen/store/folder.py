@@ -18,6 +18,8 @@ FORMAT = 1
 MANIFEST = "manifest.json"
 TIMM_INDEX, CARD = "_info.json", "README.md"  # of a dataset
 SUMMARY = "summary.json"  # of a stage that measures
+# Keys that an earlier release left out of fingerprints, so that its folders cannot be held to them.
+_NOT_ALWAYS_RECORDED = ("config",)
 _LIBRARIES = ("proxygen", "torch", "diffusers", "timm", "numpy", "pyarrow", "pillow")
 
 
@@ -87,7 +89,9 @@ class Folder:
                 raise Refused(f"{path} already holds {strangers[0]}. Give an empty or new --out.")
             if found:
                 found.refuse_other_settings(stage, fingerprint)
-                # Its receipts are bound to it, though a later release may add keys that are null.
+                if found.facts.get("shape") != wanted["facts"].get("shape"):
+                    raise Refused(f"{path} holds images of another size. Give another --out.")
+                # Its receipts are bound to it, though a later release may add keys.
                 wanted["fingerprint"] = found.fingerprint
                 wanted["facts"] |= {key: found.facts[key] for key in lasting}
             return found
@@ -111,6 +115,7 @@ class Folder:
             f"{_brief(fingerprint.get(key))} now"
             for key in {**self.fingerprint, **fingerprint}
             if self.fingerprint.get(key) != fingerprint.get(key)
+            and (key in self.fingerprint or key not in _NOT_ALWAYS_RECORDED)
         ]
         if differences:
             raise Refused(

@@ -37,13 +37,16 @@ class Snapshot(NamedTuple):
     """A state that can be written while training goes on."""
 
     step: int
+    batches: int
     tensors: Weights
     history: list[dict[str, Any]]
 
     def write(self, folder: Path, since_step: int, seconds: float) -> None:
         _write_metrics(folder, self.history, since_step)
         content = safetensors.torch.save(self.tensors)
-        Checkpoints(folder).save(self.step, content, seconds, {"history": self.history})
+        Checkpoints(folder).save(
+            self.step, content, seconds, {"history": self.history, "batches": self.batches}
+        )
 
 
 @dataclass
@@ -53,6 +56,7 @@ class State:
     optimizer: torch.optim.Optimizer
     extra: Weights  # the method's and the loop's own tensors, updated in place
     step: int = 0
+    batches: int = 0  # fewer than the steps, if a method replays them
     best: Weights = field(default_factory=dict)
     history: list[dict[str, Any]] = field(default_factory=list)
 
@@ -74,10 +78,10 @@ class State:
         tensors = {
             f"{group}/{name}": each for group in groups for name, each in groups[group].items()
         }
-        return Snapshot(self.step, snapshot(tensors), list(self.history))
+        return Snapshot(self.step, self.batches, snapshot(tensors), list(self.history))
 
-    def restore(self, checkpoints: Checkpoints) -> Checkpoint | None:
-        """Take up the newest checkpoint that is intact."""
+    def restore(self, checkpoints: Checkpoints, replays: int) -> Checkpoint | None:
+        """Take up the newest intact checkpoint. Some count no batches, of `replays` steps each."""
         for checkpoint in checkpoints.newest_first():
             content = checkpoints.read(checkpoint)
             if content is None:
@@ -92,6 +96,7 @@ class State:
                     tensor.copy_(groups[group][name])
             self._restore_optimizer(groups)
             self.step, self.history = checkpoint.step, checkpoint.state["history"]
+            self.batches = checkpoint.state.get("batches", self.step // replays)
             self.best = groups.get("best", {})
             return checkpoint
         return None

@@ -20,7 +20,7 @@ class DiffusionJob(Job):
         """`rows` gives a conditional model's own number for each of the data's classes."""
         self.model, self.backend, self.state = generator.module, backend, {}
         self._generator = generator
-        self._network = backend.prepare(generator.network(training=True))
+        self._network = backend.prepare(generator.network())
         self._rows = backend.tensor(np.array(rows)) if rows else None
 
     def gradients(self, batch: Batch) -> Iterator[Tensor]:

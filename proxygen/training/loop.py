@@ -1,5 +1,6 @@
 """The training loop. A job computes gradients; the loop owns everything else."""
 
+import itertools
 import math
 import time
 from collections.abc import Mapping
@@ -108,7 +109,7 @@ class Loop:
         self.disk = Background()
         self.log_every = max(10, self.recipe.steps // 1000)
 
-        resumed = self.state.restore(self.checkpoints)
+        resumed = self.state.restore(self.checkpoints, job.steps_per_batch)
         self.saved_step, self.saved_at = self.state.step, time.monotonic()
         self.logged_at, self.seconds_per_step = self.saved_at, 0.0
         self.started_at = self.saved_at - (resumed.seconds if resumed else 0)
@@ -122,9 +123,7 @@ class Loop:
             )
         if first_step:
             log.info(f"Resuming from step {first_step:,}.")
-        numbers = range(
-            *(math.ceil(n / job.steps_per_batch) for n in (first_step, self.recipe.steps))
-        )
+        numbers = itertools.count(state.batches) if first_step < self.recipe.steps else ()
         job.backend.announce()
         job.model.train()
         with (
@@ -136,11 +135,13 @@ class Loop:
             for batch in batches:
                 before = state.step
                 self.step(batch)
+                if state.step == before:
+                    raise Refused("The method yielded no loss for a batch. Yield at least one.")
                 if before == first_step:
                     # Until now there was nothing to save, and compiling may have taken minutes.
                     signals.enter_context(stopping.deferred())
                 progress.advance(state.step - before)
-                if self._after_batch(before, progress):
+                if self._after_batch(before, progress) or state.step == self.recipe.steps:
                     break
         if self.ranks.leads:
             self._publish()

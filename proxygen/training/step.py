@@ -36,7 +36,7 @@ class Job(ABC):
 
     @abstractmethod
     def gradients(self, batch: Batch) -> Iterator[Tensor]:
-        """Leave gradients on the weights and yield the loss, `steps_per_batch` times."""
+        """Leave gradients on the weights and yield the loss, once for each optimiser step."""
 
     def before_update(self) -> None:  # noqa: B027
         """Called when the weights hold the whole batch's gradient."""
@@ -52,8 +52,8 @@ class Step:
     def __init__(self, job: Job, batches: Batches, recipe: Recipe, ranks: Ranks) -> None:
         self.job, self.recipe, self.ranks = job, recipe, ranks
         self._buffers = BatchBuffers(batches, job.backend, ranks)
-        # The learning rate and the average's weight at each of a batch's steps.
-        self._scalars = torch.zeros(job.steps_per_batch, 2, device=job.backend.device)
+        # The learning rate, and the step's weight in the moving average.
+        self._scalars = torch.zeros(2, device=job.backend.device)
         # The sum of the losses since the last row of the log, and their number.
         self.losses = torch.zeros(2, device=job.backend.device)
         self.state = State(
@@ -72,31 +72,37 @@ class Step:
 
     def __call__(self, loaded: Loaded) -> None:
         """Take a batch's optimiser steps. Nothing here waits for the device."""
-        recipe, backend, first = self.recipe, self.job.backend, self.state.step
-        steps = range(first, first + self.job.steps_per_batch)[: recipe.steps - first]
-        scalars = [(recipe.learning_rate(step), recipe.average_weight(step)) for step in steps]
-        backend.upload(np.array(scalars, np.float32), self._scalars[: len(steps)])
+        step, recipe = self.state.step, self.recipe
         self._buffers.fill(loaded)
-        seed_globally(backend.device, derive_seed(recipe.seed, "dropout", first, self.ranks.rank))
-        self.job.set_progress((first + 1) / recipe.steps)
-        self.on_device(len(steps))
-        self.state.step = steps.stop
+        self._set_scalars()
+        seed = derive_seed(recipe.seed, "dropout", step, self.ranks.rank)
+        seed_globally(self.job.backend.device, seed)
+        self.job.set_progress((step + 1) / recipe.steps)
+        self.on_device()
+        self.state.batches += 1
 
-    def on_device(self, steps: int) -> None:
-        optimizer, losses = self.state.optimizer, self.job.gradients(self._buffers.batch())
-        for number, loss in enumerate(losses):
-            learning_rate, average_weight = self._scalars[number]
+    def on_device(self) -> None:
+        state, (learning_rate, average_weight) = self.state, self._scalars
+        for repeat, loss in enumerate(self.job.gradients(self._buffers.batch())):
+            if repeat:
+                self._set_scalars()
             self._share(loss)
             self.job.before_update()
-            for group in optimizer.param_groups:
+            for group in state.optimizer.param_groups:
                 group["lr"] = learning_rate
-            optimizer.step()
-            optimizer.zero_grad()
-            self.state.average.update(average_weight)
+            state.optimizer.step()
+            state.optimizer.zero_grad()
+            state.average.update(average_weight)
             self.losses[0].add_(loss)
             self.losses[1].add_(1)
-            if number + 1 == steps < self.job.steps_per_batch:
-                break  # the run ends within this batch
+            state.step += 1
+            if state.step == self.recipe.steps:
+                break
+
+    def _set_scalars(self) -> None:
+        step = self.state.step
+        values = [self.recipe.learning_rate(step), self.recipe.average_weight(step)]
+        self.job.backend.upload(np.array(values, np.float32), self._scalars)
 
     @torch.no_grad()
     def _share(self, loss: Tensor) -> None:
