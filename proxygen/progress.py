@@ -17,7 +17,8 @@ SECONDS_BETWEEN_LINES = 15
 class Progress:
     def __init__(self, title: str, total: int, unit: str, *, done: int = 0) -> None:
         self.title, self.total, self.unit = title, total, unit
-        self.done = self.done_at_start = self.done_at_line = done
+        self.done = self.done_at_line = done
+        self.first: tuple[float, int] | None = None  # the time and count of the first advance
         self.begin("")
         self.start = self.last_line = time.monotonic()
         self.bar = tqdm(
@@ -41,6 +42,8 @@ class Progress:
 
     def advance(self, amount: int) -> None:
         self.done += amount
+        if amount and self.first is None:
+            self.first = time.monotonic(), self.done
         if not self.bar.disable:
             self.bar.set_postfix_str(self.note, refresh=False)
             self.bar.update(amount)
@@ -59,10 +62,13 @@ class Progress:
 
     def _log_line(self) -> None:
         self.last_line, self.done_at_line = time.monotonic(), self.done
-        rate = (self.done - self.done_at_start) / (self.last_line - self.start)
-        parts = [f"{self.title}: {self.done:,}/{self.total:,} {self.unit}", f"{rate:,.2f}/s"]
-        if rate and self.done < self.total:
-            parts.append(f"{tqdm.format_interval((self.total - self.done) / rate)} left")
+        parts = [f"{self.title}: {self.done:,}/{self.total:,} {self.unit}"]
+        # The first batch may include minutes of compiling, which say nothing about the rest.
+        if self.first and self.done > self.first[1]:
+            rate = (self.done - self.first[1]) / (self.last_line - self.first[0])
+            parts.append(f"{rate:,.2f}/s")
+            if self.done < self.total:
+                parts.append(f"{tqdm.format_interval((self.total - self.done) / rate)} left")
         log.info(", ".join([*parts, self.note] if self.note else parts))
 
 

@@ -3,7 +3,7 @@
 # of one process. Plain SGD and no BatchNorm, so equal weights mean equal gradients. Needs root.
 set -euo pipefail
 work=$(mktemp -d)
-train=(-m proxygen train --real digits --arch small --optimizer sgd --steps 5 --device cpu)
+train=(-m proxygen train --real digits --arch small --optimizer sgd --steps 5 --device cpu --precision float32)
 export OMP_NUM_THREADS=1
 
 trap 'ip netns delete proxygen0; ip netns delete proxygen1' EXIT
