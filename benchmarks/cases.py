@@ -291,9 +291,8 @@ SUITES = {
             train, arch="resnet18" if GPU else "small", batch=1024, steps=100 if GPU else 8
         ),
         "label-timm": partial(label, count=20_000 if GPU else 1_600, from_timm=True),
-        "fit-classifier": partial(
-            train, attack_steps=0, batch=256 if GPU else 64, steps=1000 if GPU else 41
-        ),
+        "fit-classifier": partial(train, attack_steps=0, batch=64, steps=1000 if GPU else 62),
+        "fit-classifier-256": partial(train, attack_steps=0, batch=256, steps=1000 if GPU else 11),
         "fit-generator": fit_generator,
     },
 }

@@ -18,7 +18,7 @@ from benchmarks.harness import COLUMNS, Case, print_header, run_case
 from proxygen import hub
 
 MODEL, SEED = "google/ddpm-cifar10-32", 1
-BATCH, SCORED = 1024 if GPU else 16, 96
+BATCH, SCORED = 1024 if GPU else 16, 64
 STEPS, CONVERGED_STEPS = 20, 100
 SCHEDULERS = {
     f"{kind.__name__}, order {order}, {spacing}": (kind, order, spacing)

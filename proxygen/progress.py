@@ -20,7 +20,7 @@ class Progress:
         self.done = self.done_at_line = done
         self.first: tuple[float, int] | None = None  # the time and count of the first advance
         self.begin("")
-        self.start = self.last_line = time.monotonic()
+        self.last_line = time.monotonic()
         self.bar = tqdm(
             desc=title,
             total=total,

@@ -99,6 +99,17 @@ def test_a_run_survives_a_change_of_defaults(digits, tmp_path, monkeypatch):
     assert proxygen.fit_classifier(data=digits, out=tmp_path).first_step == 400
 
 
+def test_a_baseline_keeps_its_models_recipe_when_overrides_are_left_out(proxy, tmp_path):
+    data = f"model.synthetic={proxy}"
+    for stage in ("real", "model"):
+        overrides = [data, "model.steps=3", "model.lr=0.001"]
+        proxygen.run(pipeline="digits", set=overrides, only=stage, out=tmp_path)
+    proxygen.run(pipeline="digits", set=[data], only="baseline", out=tmp_path)
+    model, baseline = (Folder.open(tmp_path / name).fingerprint for name in ("model", "baseline"))
+    differing = {key for key in model if model[key] != baseline[key]}
+    assert differing == {"synthetic", "synthetic_fraction", "gamma"} and baseline["steps"] == 3
+
+
 def test_a_shipped_pipelines_values_give_way_but_a_users_do_not(tmp_path, monkeypatch):
     settings = {"set": SMALL_DIGITS, "out": tmp_path / "run"}
     for stage in ("real", "baseline"):

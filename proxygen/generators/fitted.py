@@ -21,13 +21,14 @@ from proxygen.generators.generator import Denoiser, Level
 from proxygen.generators.samplers import Noise, choose_levels, unipc
 from proxygen.store.records import Shape
 
-TEACHER_STEPS = 64
+_TEACHER_STEPS = 64
 # Pools record weights by band, so this and `Spectrum` are part of the format.
 _BANDS_AN_OCTAVE = 2
 # The starting noise and a constant come before the estimates in every sum.
 _FIRST_TERMS = 2
 # The estimates are nearly collinear. This keeps their weights from growing to cancel each other.
 _RIDGE = 1e-7
+_TINY = 1e-12  # for bands that hold nothing, such as the colour of grey images
 
 
 class Spectrum:
@@ -107,14 +108,14 @@ def image_count(shape: Shape) -> int:
 
 def evaluations(sigmas: NDArray[np.float64], steps: int) -> int:
     """What a fit costs for each of its images."""
-    return min(TEACHER_STEPS, len(sigmas)) + steps
+    return min(_TEACHER_STEPS, len(sigmas)) + steps
 
 
 def fit(denoise: Denoiser, noise: Tensor, sigmas: NDArray[np.float64], steps: int) -> FittedSampler:
     spectrum = Spectrum(noise.shape[1:], noise.device)
 
     # The teacher: its x and its estimate at every level, and its image.
-    levels = choose_levels(sigmas, min(TEACHER_STEPS, len(sigmas)), "quadratic")
+    levels = choose_levels(sigmas, min(_TEACHER_STEPS, len(sigmas)), "quadratic")
     targets, estimates = list[Tensor](), list[Tensor]()
 
     def watched(x: Tensor, level: Level) -> Tensor:
@@ -139,12 +140,10 @@ def fit(denoise: Denoiser, noise: Tensor, sigmas: NDArray[np.float64], steps: in
     return FittedSampler([levels[place] for place in chosen], weights, spectrum)
 
 
-def _least_squares(
-    products: NDArray[np.float64],
-) -> tuple[np.ndarray, np.ndarray]:
+def _least_squares(products: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """In each band, the weights that best give the last term from the others, and the error."""
     gram, wanted = products[:, :-1, :-1], products[:, :-1, -1:]
-    ridge = (_RIDGE * gram + 1e-12) * np.eye(gram.shape[1])
+    ridge = (_RIDGE * gram + _TINY) * np.eye(gram.shape[1])
     weights = np.linalg.solve(gram + ridge, wanted)[..., 0]
     return weights, products[:, -1, -1] - np.sum(weights * wanted[..., 0], axis=1)
 
@@ -153,7 +152,7 @@ def _choose_levels(
     products: NDArray[np.float64], counts: NDArray[np.int64], levels: list[Level], steps: int
 ) -> tuple[int, ...]:
     """The teacher's levels from whose estimates its trajectory follows with the least error."""
-    power = products[:, -1, -1] / counts
+    power = products[:, -1, -1] / counts + _TINY
     sigmas = [*(level.sigma for level in levels), 0]
 
     @cache

@@ -19,10 +19,19 @@ class FastUNet(nn.Module):
                 layer.__class__ = _TransposedUpsample
             elif type(layer) is Attention and _has_one_plain_head(layer):
                 layer.set_processor(_FoldedAttention())
+            elif type(layer) is nn.GroupNorm:
+                layer.__class__ = _Float32GroupNorm
 
     def forward(self, x: Tensor, timesteps: Tensor, labels: Tensor | None) -> Tensor:
         output: Tensor = self.unet(x, timesteps, labels, return_dict=False)[0]
         return output
+
+
+class _Float32GroupNorm(nn.GroupNorm):
+    """As autocast does on a GPU. A CPU's bfloat16 kernel is five times slower on narrow groups."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return super().forward(x.float()).to(x.dtype)
 
 
 def _is_nearest_then_convolution(layer: Upsample2D) -> bool:

@@ -3,7 +3,7 @@
 import json
 import re
 import tomllib
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -78,6 +78,7 @@ def read_pipeline(settings: Pipelined) -> dict[str, Step]:
     known = sorted(
         {*_SHARED, *re.findall(r'"\$([\w-]+)"', json.dumps([tables, overrides], default=str))}
     )
+    # The same tables, with only what the overrides give.
     given: dict[str, Table] = {
         name: {key: table[key] for key in ("command", "like") if key in table}
         for name, table in tables.items()
@@ -91,15 +92,26 @@ def read_pipeline(settings: Pipelined) -> dict[str, Step]:
     resources, steps = tables.pop("resources"), dict[str, Step]()
     for name in tables:
         try:
-            table = _inherited(tables, name)
-            # A shipped pipeline's values are ours, and may change between releases.
-            defaults = table.keys() - _inherited(given, name).keys() if source in shipped() else ()
-            steps[name] = _step(name, table, defaults, top, resources, steps, settings.out)
+            step = _step(name, _inherited(tables, name), top, resources, steps, settings.out)
         except Refused as refusal:
             raise Refused(f"In [{name}] of {source}: {refusal}") from None
+        steps[name] = step.changed(**_as_its_twin_started(step, tables[name], steps))
+        if source in shipped():
+            # Its values are ours, and may have changed since the stage's folder was started.
+            ours = _inherited(tables, name).keys() - _inherited(given, name).keys()
+            started = started_values(step.settings, ours)
+            steps[name], tables[name] = steps[name].changed(**started), tables[name] | started
     if not steps:
         raise Refused(f"{source} has no stages. Give each a table with a `command`.")
     return steps
+
+
+def _as_its_twin_started(step: Step, own: Table, earlier: dict[str, Step]) -> Table:
+    """A baseline that differs from a model only in its data keeps that model's recipe."""
+    if "like" not in own or own.keys() - {"like", "synthetic", "resources"}:
+        return {}
+    left_open = [name for name in step.settings.names() if name not in step.values]
+    return started_values(earlier[own["like"]].settings, left_open)
 
 
 def run_arguments(settings: Pipelined, pipeline: str) -> list[str]:
@@ -171,15 +183,8 @@ def _inherited(tables: dict[str, Table], name: str) -> Table:
 
 
 def _step(
-    name: str,
-    table: Table,
-    defaults: Iterable[str],
-    top: Table,
-    resources: Table,
-    earlier: dict[str, Step],
-    out: Path,
+    name: str, table: Table, top: Table, resources: Table, earlier: dict[str, Step], out: Path
 ) -> Step:
-    """The keys in `defaults` give way to the values that the stage's folder was started with."""
     if not re.fullmatch(r"\w[\w-]*", name, re.ASCII):
         raise Refused("A stage's name is its folder's. Use letters, digits, - and _ only.")
     command, own_resources = table.pop("command", None), table.pop("resources", {})
@@ -212,7 +217,7 @@ def _step(
     values = {key: top[key] for key in _SHARED if key in top and key in declared.names()}
     values |= {key: resolve(value) for key, value in table.items()}
     values["out"] = out / name
-    values |= started_values(declared.from_mapping(values), defaults)
+    declared.from_mapping(values)  # so that a bad one is refused before any stage runs
     step = Step(
         name,
         command,
