@@ -77,6 +77,7 @@ def test_two_ranks_take_the_steps_of_one(method, training, labellers, tmp_path):
 
 def test_a_signal_to_one_rank_stops_all_and_another_world_size_resumes(training, tmp_path):
     arguments = [*training, "--method", "natural", "--steps", 120, "--lr", 0.01, "--json"]
+    arguments += ["--arch", "small-silu"]  # over many steps, rounding would flip some ReLU
     assert Command(tmp_path / "log", *arguments, "--out", tmp_path / "one").wait() == 0
     ranks = start_ranks(3, tmp_path / "log", *arguments, "--out", tmp_path / "many")
     assert (

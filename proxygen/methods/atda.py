@@ -35,7 +35,8 @@ class ATDA(Method):
         own, shared = batch.mean(supervised), self.weight * (coral + mmd)
         (own + shared).backward()
 
-        members = functional.one_hot(batch.gather(batch.labels).repeat(2), len(centres)).float().T
+        classes = torch.arange(len(centres), device=centres.device)
+        members = (classes[:, None] == batch.gather(batch.labels).repeat(2)).float()
         counts = members.sum(dim=1, keepdim=True)
         pull = counts * centres - members @ torch.cat([clean, adversarial]).detach()
         centres -= self.centre_rate * pull / (1 + counts)
