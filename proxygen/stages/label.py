@@ -56,7 +56,7 @@ def label(settings: Label) -> Labelled:
     classes = align_classes(models, [dataset, real.dataset] if real else [dataset])
 
     plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
-    done = found and found.plan == plan and found.is_complete()
+    done = found and found.has_finished(plan)
     share = 0 if done else len(dataset) / worker.count
     activations = sum(model.activations(dataset.shape) for model in models) * share
     backend = Backend.choose(settings, half=torch.float16, activations=activations)

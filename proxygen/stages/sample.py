@@ -56,7 +56,7 @@ def sample(settings: Sample) -> Sampled:
     stride = Layout(shape, labelled=bool(generator.classes)).stride
     require_space(settings.out, settings.count * stride)
     plan = plan_spans(settings.count, shard_size, started)
-    if started and started.plan == plan and started.is_complete():
+    if started and started.has_finished(plan):
         return _finish(started, started.finished_parts())
 
     # Where it runs, and in what batches.

@@ -258,6 +258,9 @@ class Folder:
             with suppress(OSError):
                 directory.rmdir()
 
+    def has_finished(self, plan: list[str]) -> bool:
+        return self.plan == plan and self.is_complete()
+
     def is_complete(self) -> bool:
         children = [self.find(self.file(child)) for child in self.children]
         return not self.missing() and all(child and child.is_complete() for child in children)
