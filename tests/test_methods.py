@@ -79,11 +79,13 @@ class Case:
         guess = f(self.x).argmax(1)
         return self.fgsm(lambda x: F.cross_entropy(f(x), guess))
 
-    def run(self, name, options=None, state=None, progress=1.0):
+    def run(self, name, options=None, state=None, progress=1.0, **settings):
         """The method's losses and gradients at each of its steps, with no update between them."""
         model = copy.deepcopy(self.f)
         learner = Learner(model, Backend(torch.device("cpu")), Threat("linf", EPS))
-        learner.attack_steps, learner.progress, learner.sources = STEPS, progress, [self.source]
+        learner.full_attack_steps, learner.progress = STEPS, progress
+        learner.sources = [self.source]
+        vars(learner).update(settings)
         learner.real_count, learner.batch_size = 6, N
         method = load_method(name, options or {})
         method.start(learner)

@@ -88,7 +88,8 @@ def test_a_step_never_reads_from_the_device(name):
     learner = Learner(
         new_classifier("wrn-10-1", CIFAR, Classes(10), None), backend, Threat("linf", 0.1)
     )
-    learner.attack_steps, learner.progress, learner.batch_size, learner.real_count = 1, 0.3, 4, 9
+    learner.full_attack_steps, learner.progress = 1, 0.3
+    learner.batch_size, learner.real_count = 4, 9
     rows = torch.zeros(4, dtype=torch.long, device="meta")
     images, weights = learner.zeros(4, *CIFAR), learner.zeros(4)
     batch = Batch(images, rows, weights, rows, 4, torch.Generator(), Ranks())

@@ -13,7 +13,9 @@ from proxygen.store.records import Shape
 
 Activation = Callable[[], nn.Module]
 
-NAMES = "small, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
+NAMES = "tiny, small, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
+# At full size and at half size. All later convolutions have 64 channels.
+_PLAIN_WIDTHS = {"tiny": [8, 32], "small": [32, 64]}
 
 
 class ConvNorm(nn.Module):
@@ -87,8 +89,8 @@ def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
     """The network of that name, or None if it is not one of these."""
     base = name.removesuffix("-silu")
     activation: Activation = (lambda: nn.ReLU(inplace=True)) if base == name else nn.SiLU
-    if base == "small":
-        return _small(shape, classes, activation)
+    if base in _PLAIN_WIDTHS:
+        return _plain(_PLAIN_WIDTHS[base], shape, classes, activation)
     if base == "resnet9":
         return _resnet9(shape, classes, activation)
     if base == "resnet18":
@@ -109,13 +111,14 @@ def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
     return None
 
 
-def _small(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+def _plain(first: list[int], shape: Shape, classes: int, activation: Activation) -> nn.Module:
     """Convolutions down to 4×4 and two dense layers, with no BatchNorm. Two convolutions at 8×8."""
     halvings = max(1, math.ceil(math.log2(max(shape[1:]) / 4)))
-    layers = [nn.Conv2d(shape.channels, 32, 3, padding=1), activation()]
-    for inputs in [32] + [64] * (halvings - 1):
-        layers += [nn.Conv2d(inputs, 64, 3, stride=2, padding=1), activation()]
-    features = 64 * math.prod(math.ceil(side / 2**halvings) for side in shape[1:])
+    widths = first + [64] * (halvings - 1)
+    layers = [nn.Conv2d(shape.channels, widths[0], 3, padding=1), activation()]
+    for inputs, outputs in pairwise(widths):
+        layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), activation()]
+    features = widths[-1] * math.prod(math.ceil(side / 2**halvings) for side in shape[1:])
     dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
     return nn.Sequential(*layers, *dense)
 

@@ -80,6 +80,7 @@ class DDPMPlusPlus(nn.Module):
     def __init__(self, architecture: Architecture, dropout: float = 0.0) -> None:
         super().__init__()
         self.architecture = plan = architecture
+        self.label_width = plan.stem
         self.labels = nn.Embedding(plan.classes, plan.stem) if plan.classes else None
         self.embed = nn.Sequential(
             nn.Linear(plan.stem, plan.embedding),

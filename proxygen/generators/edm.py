@@ -1,10 +1,15 @@
-"""EDM (Karras et al. 2022), and SiD (Zhou et al. 2024), which distils it to one evaluation."""
+"""Generators with EDM's preconditioning (Karras et al. 2022).
+
+They are its own DDPM++, SiD (Zhou et al. 2024), which distils that to one evaluation, and our
+patch network.
+"""
 
 import json
 import math
+from abc import abstractmethod
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Self
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import safetensors.torch
@@ -16,14 +21,16 @@ from proxygen.backend import Network, weights_digest
 from proxygen.errors import Refused
 from proxygen.generators.ddpmpp import Architecture, DDPMPlusPlus
 from proxygen.generators.generator import Denoiser, Diffusion, Level, Sigma
+from proxygen.generators.patchnet import PatchArchitecture, PatchNet
 from proxygen.store import files
 from proxygen.store.classes import Classes
 from proxygen.store.records import Shape
 
-DESCRIPTION, _WEIGHTS = "edm.json", "model.safetensors"
-# Its noise is continuous. Samplers choose among this many of the authors' levels.
-_LEVELS, _SIGMA_MIN, _SIGMA_MAX, _RHO = 1001, 0.002, 80.0, 7
-_LOG_SIGMA_MEAN, _LOG_SIGMA_SPREAD = -1.2, 1.2  # in training
+_WEIGHTS = "model.safetensors"
+# Its noise is continuous. Samplers choose among this many levels, spaced as the authors' are.
+_LEVELS, _RHO = 1001, 7
+
+Module = TypeVar("Module", DDPMPlusPlus, PatchNet)
 
 
 def scalings(sigma_data: float, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
@@ -48,29 +55,40 @@ class EDMDenoiser:
 
 
 @dataclass
-class EDM(Diffusion):
-    module: DDPMPlusPlus
+class Preconditioned(Diffusion, Generic[Module]):
+    module: Module
     sigma_data: float = 0.5
     distilled: bool = False
     class_names: list[str] | None = None
 
     spacing = "karras"
-    one_step_sigma = 2.5
+    description_file: ClassVar[str]
+    sigma_range: ClassVar[tuple[float, float]]
+    log_sigma: ClassVar[tuple[float, float]]  # its mean and spread in training
+
+    @staticmethod
+    @abstractmethod
+    def build(architecture: dict[str, Any], dropout: float) -> Module: ...
+
+    @classmethod
+    def with_weights(
+        cls, architecture: dict[str, Any], weights: dict[str, Tensor], dropout: float, **others: Any
+    ) -> Self:
+        """It takes no memory until the weights prove to be of its shapes."""
+        with torch.device("meta"):
+            module = cls.build(architecture, dropout)
+        module.load_state_dict(weights, assign=True)
+        module.eval()
+        return cls(module, **others)
 
     @classmethod
     def load(cls, folder: Path, dropout: float = 0.0) -> Self:
         try:
-            described = json.loads((folder / DESCRIPTION).read_bytes())
+            described = json.loads((folder / cls.description_file).read_bytes())
             weights = safetensors.torch.load_file(folder / _WEIGHTS)
-            module = with_weights(Architecture(**described.pop("architecture")), weights, dropout)
-            return cls(module, **described)
+            return cls.with_weights(weights=weights, dropout=dropout, **described)
         except (OSError, ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as error:
             raise Refused(f"Cannot load {folder}: {error}") from None
-
-    @property
-    def shape(self) -> Shape:
-        plan = self.module.architecture
-        return Shape(plan.channels, plan.side, plan.side)
 
     @property
     def classes(self) -> Classes | None:
@@ -78,7 +96,8 @@ class EDM(Diffusion):
 
     @property
     def sigmas(self) -> NDArray[np.float64]:
-        return np.linspace(_SIGMA_MIN ** (1 / _RHO), _SIGMA_MAX ** (1 / _RHO), _LEVELS) ** _RHO
+        low, high = self.sigma_range
+        return np.linspace(low ** (1 / _RHO), high ** (1 / _RHO), _LEVELS) ** _RHO
 
     def digest(self) -> str:
         return weights_digest(self.module)
@@ -100,7 +119,7 @@ class EDM(Diffusion):
         self, network: Network, clean: Tensor, noise: Tensor, times: Tensor, labels: Tensor | None
     ) -> Tensor:
         normal = torch.special.ndtri(times.clamp(1e-6, 1 - 1e-6))
-        log_sigma = _LOG_SIGMA_MEAN + _LOG_SIGMA_SPREAD * normal
+        log_sigma = self.log_sigma[0] + self.log_sigma[1] * normal
         sigma = log_sigma.exp().view(-1, 1, 1, 1)
         c_in, c_skip, c_out = scalings(self.sigma_data, sigma)
         x = clean + sigma * noise
@@ -110,7 +129,7 @@ class EDM(Diffusion):
     def conditioned(self, classes: Classes) -> Self:
         module = self.module
         module.architecture = replace(module.architecture, classes=classes.count)
-        module.labels = nn.Embedding(classes.count, module.architecture.stem)
+        module.labels = nn.Embedding(classes.count, module.label_width)
         nn.init.zeros_(module.labels.weight)
         return replace(
             self, class_names=classes.titles if classes != Classes(classes.count) else None
@@ -118,16 +137,42 @@ class EDM(Diffusion):
 
     def to_files(self, weights: dict[str, Tensor]) -> dict[str, bytes]:
         return {
-            DESCRIPTION: files.to_json(self._description()),
+            self.description_file: files.to_json(self._description()),
             _WEIGHTS: safetensors.torch.save(weights),
         }
 
 
-def with_weights(
-    architecture: Architecture, weights: dict[str, Tensor], dropout: float
-) -> DDPMPlusPlus:
-    """It takes no memory until the weights prove to be of its shapes."""
-    with torch.device("meta"):
-        module = DDPMPlusPlus(architecture, dropout)
-    module.load_state_dict(weights, assign=True)
-    return module.eval()
+class EDM(Preconditioned[DDPMPlusPlus]):
+    description_file = "edm.json"
+    sigma_range, log_sigma = (0.002, 80.0), (-1.2, 1.2)
+    one_step_sigma = 2.5
+
+    @staticmethod
+    def build(architecture: dict[str, Any], dropout: float) -> DDPMPlusPlus:
+        return DDPMPlusPlus(Architecture(**architecture), dropout)
+
+    @property
+    def shape(self) -> Shape:
+        plan = self.module.architecture
+        return Shape(plan.channels, plan.side, plan.side)
+
+
+class PatchDiffusion(Preconditioned[PatchNet]):
+    description_file = "patch.json"
+    # A short training is best spent on the levels that decide shapes, and has no others to offer.
+    sigma_range, log_sigma = (0.02, 40.0), (0.0, 1.2)
+
+    @staticmethod
+    def build(architecture: dict[str, Any], dropout: float) -> PatchNet:
+        return PatchNet(PatchArchitecture(**architecture), dropout)
+
+    @classmethod
+    def new(cls, shape: Shape, width: int, dropout: float) -> Self:
+        """Patches are as small as leaves at most 16 of them a side."""
+        patch = math.ceil(max(shape[1:]) / 16)
+        return cls(PatchNet(PatchArchitecture(*shape, 0, width, patch), dropout))
+
+    @property
+    def shape(self) -> Shape:
+        plan = self.module.architecture
+        return Shape(plan.channels, plan.height, plan.width)

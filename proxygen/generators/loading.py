@@ -17,7 +17,7 @@ from proxygen.generators.ddpm import (
     THRESHOLDING_KEYS,
     count_classes,
 )
-from proxygen.generators.edm import DESCRIPTION, EDM
+from proxygen.generators.edm import EDM, PatchDiffusion
 from proxygen.generators.generator import OTHER_WAYS, Diffusion, Generator
 from proxygen.generators.plugin import PluginGenerator
 from proxygen.generators.snapshots import read_snapshot
@@ -50,8 +50,9 @@ def load_diffusion(
     if reference.endswith(".pkl") and not Path(reference).is_dir():
         return read_snapshot(local_copy(Path(reference)), dropout=dropout or 0.0)
     root = _locate(reference)
-    if (root / DESCRIPTION).is_file():
-        return EDM.load(root, dropout or 0.0)
+    for family in (EDM, PatchDiffusion):
+        if (root / family.description_file).is_file():
+            return family.load(root, dropout or 0.0)
     return _from_diffusers(
         reference, root, classes, {} if dropout is None else {"dropout": dropout}
     )

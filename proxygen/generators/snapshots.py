@@ -18,7 +18,7 @@ from torch import Tensor
 
 from proxygen.errors import Refused
 from proxygen.generators.ddpmpp import Architecture
-from proxygen.generators.edm import EDM, with_weights
+from proxygen.generators.edm import EDM
 from proxygen.generators.generator import OTHER_WAYS
 
 _MAX_BYTES, _MAX_SIDE, _MAX_DEPTH = 4 * 2**30, 1024, 5
@@ -148,7 +148,9 @@ def _generator(modules: dict[str, _Record], dropout: float) -> EDM:
     top, places = modules[""].state, _places(modules)
     architecture = _architecture(top, places, weights)
     renamed = {name: each.contiguous().clone() for name, each in _renamed(weights, places)}
-    return EDM(with_weights(architecture, renamed, dropout), float(top["sigma_data"]))
+    return EDM.with_weights(
+        vars(architecture), renamed, dropout, sigma_data=float(top["sigma_data"])
+    )
 
 
 def _places(modules: dict[str, _Record]) -> dict[str, str]:

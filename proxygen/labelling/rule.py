@@ -34,6 +34,7 @@ class FilterRule:
     min_realism: float = 0.0
     rank: str = "confidence"
     cutoffs: tuple[int, ...] | None = None  # for each class, the lowest rank that is kept
+    floors: tuple[int, ...] | None = None  # and the lowest that the classifiers cannot drop
 
     def judge(self, scores: Scores) -> Verdicts:
         surest = scores.confidences.argmax(axis=1)[:, None]
@@ -55,12 +56,24 @@ class FilterRule:
         ranks = merit.view(np.uint32).astype(np.uint64) << _NUMBER_BITS
         ranks |= (2**_NUMBER_BITS - 1 - scores.numbers).astype(np.uint64)
         cutoffs = np.array(self.cutoffs, np.uint64)[labels] if self.cutoffs else 0
+        if self.floors:
+            spared = ranks >= np.array(self.floors, np.uint64)[labels]
+            agreed, sure = agreed | spared, sure | spared
         faults = np.broadcast_arrays(~agreed, ~sure, copied, unrealistic, ranks < cutoffs)
         reasons = np.select(faults, range(len(REASONS)), KEPT)
         return Verdicts(labels, reasons, ranks)
 
+    def with_floor(
+        self, share: float, classes: int, shards: Callable[[], Iterable[Scores]]
+    ) -> "FilterRule":
+        """The rule that also keeps the best `share` of each class, whatever the votes."""
+        lenient = replace(self, agreement=False, min_confidence=0)
+        candidates = Tally.of(map(lenient.judge, shards()), classes).kept_by_class
+        quotas = np.ceil(share * candidates).astype(np.int64)
+        return replace(self, floors=lenient.with_quota(quotas, classes, shards).cutoffs)
+
     def with_quota(
-        self, quota: int, classes: int, shards: Callable[[], Iterable[Scores]]
+        self, quota: int | Integers, classes: int, shards: Callable[[], Iterable[Scores]]
     ) -> "FilterRule":
         """The rule that keeps only each class's `quota` best images.
 

@@ -35,6 +35,10 @@ class Batch:
     def normal(self, *shape: int) -> Tensor:
         return self._whole(shape).normal_(generator=self.generator)[self.ranks.rows]
 
+    def common(self, *shape: int) -> Tensor:
+        """Uniform draws that belong to no image, the same on every rank."""
+        return torch.rand(shape, generator=self.generator, device=self.images.device)
+
     def choose(self, count: int) -> int:
         """A number below `count`, the same on every rank, without waiting for the device."""
         return self.generator.initial_seed() % count

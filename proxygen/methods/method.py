@@ -1,8 +1,9 @@
 """What a training method is, and what it is given to work with."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, cast
 
 import torch
@@ -14,6 +15,7 @@ from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend, Network
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import FrozenCopy
+from proxygen.methods.awp import backward_at_worst_weights
 from proxygen.methods.batch import Batch
 from proxygen.settings.base import Settings
 from proxygen.store.records import Shape
@@ -27,7 +29,9 @@ class Learner:
     backend: Backend
     full_threat: Threat = field(default_factory=lambda: Threat("linf", 0.0))
     eps_warmup: float = 0.0
-    attack_steps: int = 10
+    full_attack_steps: int = 10
+    attack_warmup: float | None = None
+    awp: float | None = None
     attack_in_train_mode: bool = False
     label_smoothing: float = 0.0
     sources: list[Network] = field(default_factory=list)  # the --frozen models
@@ -45,8 +49,15 @@ class Learner:
 
     def set_progress(self, progress: float) -> None:
         self.progress = progress
-        if self.eps_warmup:
-            self._eps.fill_(self.full_threat.eps * min(1, progress / self.eps_warmup))
+        self._eps.fill_(self.full_threat.eps * self._risen(self.eps_warmup))
+
+    def _risen(self, warmup: float | None) -> float:
+        return min(1, self.progress / warmup) if warmup else 1
+
+    @property
+    def attack_steps(self) -> int:
+        """Those of a multi-step attack at this step."""
+        return max(1, math.ceil(self.full_attack_steps * self._risen(self.attack_warmup)))
 
     def __call__(self, images: Tensor) -> Tensor:
         return self._network(images)
@@ -67,7 +78,7 @@ class Learner:
     @property
     def threat(self) -> Threat:
         """The threat model at this step. Under a warm-up ε is a tensor, so nothing recompiles."""
-        if self.eps_warmup:
+        if self.eps_warmup or self.attack_warmup:
             return replace(self.full_threat, eps=cast(float, self._eps))
         return self.full_threat
 
@@ -167,8 +178,12 @@ class Method(Settings):
 
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
         """Call `backward` as needed, and yield the loss once for each optimiser step."""
-        loss = learner.backend.compile(type(self).loss)
-        yield batch.backward(loss(self, learner, batch, self.attack(learner, batch)))
+        attacked = self.attack(learner, batch)
+        losses = partial(learner.backend.compile(type(self).loss), self, learner, batch, attacked)
+        if learner.awp:
+            yield backward_at_worst_weights(learner.model, losses, batch, learner.awp)
+        else:
+            yield batch.backward(losses())
 
     def validated(self, learner: Learner, accuracy: float) -> None:
         """Called after each validation, with the accuracy that chooses the best checkpoint."""

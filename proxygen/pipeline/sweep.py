@@ -16,7 +16,7 @@ from proxygen.store.folder import Folder
 _MAX_POINTS, _MAX_LABEL = 1000, 24
 # They are in no fingerprint, so a sweep of one would find every variant finished by the first.
 _OF_THE_MACHINE = ("device", "precision", "compile")
-_OF_SYNTHETIC_IMAGES = ("synthetic_fraction", "gamma", "augment_synthetic")
+_OF_SYNTHETIC_IMAGES = ("synthetic_fraction", "gamma", "synthetic_shares", "augment_synthetic")
 
 Point = tuple[int, ...]  # a place on each axis
 

@@ -96,6 +96,12 @@ class Filter(Sharded):
         "Drop images on which the votes differ. Without it the surest classifier decides.",
         default=True,
     )
+    min_share: float | None = setting(
+        "Keep this share of each class, its best, even if the classifiers would drop them.",
+        default=None,
+        at_least=0,
+        at_most=1,
+    )
     per_class: int | None = setting("Keep only the best N of each class.", default=None, at_least=1)
     rank: Literal["confidence", "realism"] = setting(
         "What --per-class goes by.", default="confidence"

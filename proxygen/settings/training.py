@@ -8,8 +8,8 @@ from proxygen.settings.base import setting
 from proxygen.settings.common import DATA_HELP, Accelerated, Norm, Seeded, WritesFolder, check_eps
 
 METHODS = (
-    *("pgd", "trades", "mart", "natural", "fgsm", "fast", "free", "yopo", "gradalign"),
-    *("curriculum", "adaptive-eps", "ensemble", "dropout-schedule", "inner-interval"),
+    *("pgd", "trades", "mart", "natural", "fgsm", "fast", "nfgsm", "liet", "free", "yopo"),
+    *("gradalign", "curriculum", "adaptive-eps", "ensemble", "dropout-schedule", "inner-interval"),
     *("atda", "sat", "curvature", "smoothing"),
 )
 
@@ -21,7 +21,7 @@ class Training(Accelerated, Seeded, WritesFolder):
     batch_size: int | None = setting(
         "Images a step, over all GPUs.", default=None, at_least=2, group="Optimisation"
     )
-    optimizer: Literal["sgd", "nesterov", "adamw"] | None = setting(
+    optimizer: Literal["sgd", "nesterov", "adamw", "muon"] | None = setting(
         "The optimiser.", default=None, group="Optimisation"
     )
     lr: float | None = setting(
@@ -80,25 +80,37 @@ class FitGenerator(Training):
         group="Network",
     )
     conditional: bool = setting("Condition on the class.", default=False, group="Network")
+    arch: Literal["unet", "patch"] | None = setting(
+        "A new network: a UNet that diffusers loads, or one that learns small sets far sooner. "
+        "Default: unet.",
+        default=None,
+        group="Network",
+    )
     width: int | None = setting(
-        "Channels of a new UNet's first level, a multiple of 8.",
+        "Channels of a new network's first level, a multiple of 8.",
         default=None,
         at_least=8,
         group="Network",
     )
-    dropout: float = setting(
-        "Dropout in the UNet's blocks.", default=0.1, at_least=0, below=1, group="Network"
+    dropout: float | None = setting(
+        "Dropout in its blocks. Default: 0.1, or none in a new patch network.",
+        default=None,
+        at_least=0,
+        below=1,
+        group="Network",
     )
 
     def check(self) -> None:
         super().check()
         if self.width and (self.init or self.width % 8):
             raise Refused("--width must be a multiple of 8, and cannot be combined with --init.")
+        if self.arch and self.init:
+            raise Refused(f"{self.init} has a network of its own. Leave out --arch.")
 
 
 class ClassifierTraining(Training):
     arch: str | None = setting(
-        "small, resnet9, resnet18, preact-resnet18 or wrn-D-K, each also with -silu; "
+        "tiny, small, resnet9, resnet18, preact-resnet18 or wrn-D-K, each also with -silu; "
         "timm:NAME, which is pretrained if it has a tag; or file.py:function.",
         default=None,
         takes="model",
@@ -113,7 +125,7 @@ class ClassifierTraining(Training):
     )
     crop: int | None = setting(
         "Shift images by up to this many pixels. "
-        "Default: 1/8 of a side over 16 pixels, if no class depends on place.",
+        "Default: 1/8 of a side over 16 pixels, or less if a class depends on place.",
         default=None,
         at_least=0,
         group="Images",
@@ -178,6 +190,9 @@ class Train(ClassifierTraining):
         at_most=1,
         group="Images",
     )
+    synthetic_shares: Literal["real", "pool"] = setting(
+        "Whose class shares the synthetic images in training have.", default="real", group="Images"
+    )
     augment_synthetic: bool = setting(
         "Crop and flip synthetic images too.", default=True, group="Images"
     )
@@ -219,6 +234,20 @@ class Train(ClassifierTraining):
     attack_steps: int = setting(
         "Steps of a multi-step training attack.", default=10, at_least=1, group="Method and attack"
     )
+    attack_warmup: float | None = setting(
+        "The share of the run in which those steps rise from one. Default: none.",
+        default=None,
+        at_least=0,
+        at_most=1,
+        group="Method and attack",
+    )
+    awp: float | None = setting(
+        "Adversarial weight perturbation, as a share of each weight's norm, such as 0.005.",
+        default=None,
+        at_least=0,
+        below=1,
+        group="Method and attack",
+    )
     attack_mode: Literal["eval", "train"] = setting(
         "The mode of BatchNorm and dropout during that attack.",
         default="eval",
@@ -235,7 +264,9 @@ class Train(ClassifierTraining):
         values = super().from_fingerprint(fingerprint)
         if " in " in values["method"]:
             del values["method"]  # a digest of a user's file, from which no path follows
+        values["synthetic_shares"] = fingerprint.get("synthetic_shares") or "pool"
         if not fingerprint["synthetic"]:
-            del values["synthetic_fraction"], values["gamma"]  # they had no effect
+            # They had no effect.
+            del values["synthetic_fraction"], values["gamma"], values["synthetic_shares"]
         options = {key: value for key, value in fingerprint.items() if key.startswith(OPTION)}
         return values | {"option": {key.removeprefix(OPTION): options[key] for key in options}}

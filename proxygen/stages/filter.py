@@ -75,20 +75,23 @@ def filter(settings: Filter) -> Filtered | DryRun:
         )
     if (rule.min_realism or rule.rank == "realism") and not scored["discriminator"]:
         raise Refused(f"{settings.labels} has no realism scores. Run `label --discriminator`.")
+    scores = partial(map, labels.read, labels.shards)
+    if settings.min_share:
+        rule = rule.with_floor(settings.min_share, labels.classes.count, scores)
     if settings.dry_run or settings.out is None:
         return _dry_run(labels, rule, settings.per_class)
 
     dataset = _scored_images(labels)
     if settings.per_class:
-        scores = partial(map, labels.read, labels.shards)
         rule = rule.with_quota(settings.per_class, labels.classes.count, scores)
     stride = Layout(dataset.shape, labelled=True).stride
     require_space(settings.out, _count_kept(labels, rule) * stride)
     fingerprint = settings.fingerprint(labels=labels.folder.identity)
     # The first release let confidence in another class count, so such shards of it are redone.
     revision = [] if rule.agreement or not rule.min_confidence else ["confident in the label"]
+    floors = [rule.floors] if rule.floors else []
     plan = [
-        files.digest([shard.digest, images, rule.cutoffs, *revision])
+        files.digest([shard.digest, images, rule.cutoffs, *revision, *floors])
         for shard, images in zip(labels.shards, labels.folder.plan, strict=True)
     ]
     if earlier := Folder.find(settings.out):
@@ -157,7 +160,10 @@ def _summary(folder: Folder, finished: list[Receipt], labels: Labels) -> Filtere
     }
     complete = len(finished) == len(folder.plan)
     if complete and (empty := [title for title, row in by_class.items() if not row["kept"]]):
-        log.warning(f"No image was kept for {len(empty):,} of the classes, such as {empty[0]!r}.")
+        log.warning(
+            f"No image was kept for {len(empty):,} of the classes, such as {empty[0]!r}. "
+            "--min-share keeps some of each that has any."
+        )
     return Filtered(str(folder.path), tally.kept, complete, tally.dropped, by_class)
 
 

@@ -6,6 +6,7 @@ from proxygen.backend import first_weights
 from proxygen.commands import stage
 from proxygen.errors import Refused
 from proxygen.generators.ddpm import new_generator
+from proxygen.generators.edm import PatchDiffusion
 from proxygen.generators.generator import Diffusion
 from proxygen.generators.loading import load_diffusion
 from proxygen.settings.training import FitGenerator
@@ -68,8 +69,9 @@ def _initial_generator(
                 f"{dataset.shape}. Resize them with `proxygen import --size`."
             )
     else:
-        assert settings.width
-        generator = new_generator(dataset.shape, settings.width, settings.dropout)
+        assert settings.width and settings.dropout is not None
+        new = PatchDiffusion.new if settings.arch == "patch" else new_generator
+        generator = new(dataset.shape, settings.width, settings.dropout)
     origin = (
         {"init": generator.digest(), "config": generator.config_digest()} if settings.init else {}
     )

@@ -55,6 +55,7 @@ def train(settings: Train) -> Trained:
     assert settings.batch_size
     fraction = settings.synthetic_fraction if synthetic else 0
     mixture = Mixture.of(settings.batch_size, fraction, settings.gamma)
+    real_shares = bool(mixture.synthetic) and settings.synthetic_shares == "real"
     align_classes(sources, [data.dataset])
     neighbours = [*method_neighbours(method), *filter(None, [neighbours_digest(sources)])]
     fingerprint = settings.fingerprint(
@@ -66,6 +67,7 @@ def train(settings: Train) -> Trained:
         neighbours=files.digest(neighbours) if neighbours else None,
         synthetic_fraction=mixture.synthetic / mixture.size,
         gamma=mixture.gamma,
+        synthetic_shares="real" if real_shares else None,
         method=method_identity(settings.method),
         **{OPTION + name: value for name, value in method.fingerprint().items()},
     )
@@ -74,10 +76,8 @@ def train(settings: Train) -> Trained:
 
     # The images that it may learn from, and their batches.
     images = partition(data, started, synthetic, [ledger_of(sources), init.ledger])
-    augmentation = settings.build(Augmentation)
-    batches = Batches(
-        images.train, images.synthetic, mixture, augmentation, init.data_seed(settings.seed)
-    )
+    augmentation, seed = settings.build(Augmentation), init.data_seed(settings.seed)
+    batches = Batches(images.train, images.synthetic, mixture, augmentation, seed, real_shares)
     facts = {
         "synthetic": [link(settings.out, reference) for reference in settings.synthetic],
         "synthetic_shards": [len(dataset.shards) for dataset in synthetic],
@@ -97,6 +97,7 @@ def train(settings: Train) -> Trained:
         model=model,
         backend=backend,
         full_threat=threat,
+        full_attack_steps=settings.attack_steps,
         attack_in_train_mode=settings.attack_mode == "train",
         sources=[
             for_inference(each, backend_for([each], data.dataset.shape, backend))
@@ -118,6 +119,11 @@ def _method(settings: Train, started: Folder | None) -> Method:
     method = load_method(settings.method, options, earlier)
     if bool(settings.frozen) != (method.name == "ensemble"):
         raise Refused("--method ensemble needs --frozen models, and no other method takes them.")
+    if settings.awp and type(method).gradients is not Method.gradients:
+        raise Refused(
+            f"--awp cannot wrap --method {settings.method}, which takes its own gradients. "
+            "Use one such as pgd, trades, mart or nfgsm."
+        )
     return method
 
 

@@ -58,6 +58,15 @@ class Subset:
     def read(self, rows: Integers) -> Images:
         return self.reader.read(self.positions(rows))
 
+    def labels(self) -> np.ndarray:
+        """Every image's, in a byte or two each."""
+        assert self.reader.classes
+        small = np.min_scalar_type(self.reader.classes.count)
+        every = np.concatenate([piece.astype(small) for piece in self.reader.labels()])
+        if self._others:
+            return np.delete(every, self._positions + np.arange(len(self._positions)))
+        return every[self._positions]
+
     def first(self, count: int) -> Images:
         return self.read(np.arange(min(count, len(self))))
 

@@ -1,7 +1,8 @@
 """Training batches. Their images, order and augmentation follow from the seed and their number."""
 
-from collections.abc import Generator, Iterable
+from collections.abc import Callable, Generator, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ from proxygen.backend import Backend, to_images
 from proxygen.errors import Refused
 from proxygen.methods.batch import Batch
 from proxygen.noise import derive_seed
+from proxygen.progress import log
 from proxygen.ranks import Ranks
 from proxygen.store.background import prefetched
 from proxygen.store.records import Images, Integers
@@ -83,6 +85,42 @@ def epoch_order(places: Integers, size: int, seed: int) -> Integers:
     return rows
 
 
+class ByRealShares:
+    """A pool's rows in an endless order whose classes have the shares of the real images.
+
+    A round has a place for each real image, and fills it with the pool's next image of that class.
+    """
+
+    def __init__(self, real: Subset, pool: Subset, seed: int) -> None:
+        assert real.reader.classes
+        self._seed, classes = seed, real.reader.classes
+        members, labels = [], pool.labels()
+        for label in range(classes.count):
+            rows = np.flatnonzero(labels == label).astype(np.min_scalar_type(len(pool)))
+            order = shuffled(np.arange(len(rows)), len(rows), key=derive_seed(seed, "class", label))
+            members.append(rows[order])
+        self._sizes = np.array([len(each) for each in members])
+        self._rows = np.concatenate(members)
+
+        wanted = np.bincount(real.labels(), minlength=classes.count)
+        self._places = np.where(self._sizes, wanted, 0)
+        if not self._places.any():
+            raise Refused(
+                "The synthetic images are all of classes that have no real training image. "
+                "Give --synthetic-shares pool."
+            )
+        if absent := [classes.titles[each] for each in np.flatnonzero(self._places < wanted)]:
+            log.warning(f"{len(absent):,} classes have no synthetic image, such as {absent[0]!r}.")
+
+    def rows(self, places: Integers) -> Integers:
+        ends = np.cumsum(self._places)
+        within = epoch_order(places, int(ends[-1]), self._seed)
+        labels = np.searchsorted(ends, within, side="right")
+        taken = (places // ends[-1] + 1) * self._places[labels] + within - ends[labels]
+        starts = np.cumsum(self._sizes) - self._sizes
+        return self._rows[starts[labels] + taken % self._sizes[labels]].astype(np.int64)
+
+
 class Loaded(NamedTuple):
     """A rank's rows of a batch, as they come from the disk."""
 
@@ -98,6 +136,15 @@ class Batches:
     mixture: Mixture
     augmentation: Augmentation
     seed: int
+    real_shares: bool = False  # whether the synthetic part has the real images' class shares
+
+    @cached_property
+    def _synthetic_rows(self) -> Callable[[Integers], Integers]:
+        assert self.synthetic
+        seed = derive_seed(self.seed, "synthetic")
+        if self.real_shares:
+            return ByRealShares(self.real, self.synthetic, seed).rows
+        return partial(epoch_order, size=len(self.synthetic), seed=seed)
 
     def check_all(self, ranks: Ranks) -> None:
         """Hash every shard, which the ranks share among them."""
@@ -121,8 +168,7 @@ class Batches:
         images = self.real.read(rows)
         if self.synthetic and self.mixture.synthetic:
             places = number * self.mixture.synthetic + slots[~is_real] - self.mixture.real
-            order = epoch_order(places, len(self.synthetic), derive_seed(self.seed, "synthetic"))
-            images = Images.join([images, self.synthetic.read(order)])
+            images = Images.join([images, self.synthetic.read(self._synthetic_rows(places))])
         return Loaded(number, images, np.pad(rows, (0, len(slots) - len(rows)), constant_values=-1))
 
 

@@ -117,7 +117,9 @@ def fit_classifier(
 
     assert settings.batch_size
     backend = classifier_backend(settings, model, passes=3)
-    attack = {"full_threat": threat, "attack_steps": _DISCRIMINATOR_ATTACK_STEPS} if threat else {}
+    attack = (
+        {"full_threat": threat, "full_attack_steps": _DISCRIMINATOR_ATTACK_STEPS} if threat else {}
+    )
     learner = settings.build(Learner, model=model, backend=backend, **attack)
     images = partition(data, started, sources=[init.ledger])
     batches = Batches(

@@ -21,6 +21,8 @@ Declared = TypeVar("Declared", bound=ClassifierTraining)
 Trainer = TypeVar("Trainer", bound=Training)
 
 _MIN_STEPS = 300
+_RATE_AND_DECAY = {"adamw": (0.003, 0.01), "muon": (0.012, 0.1)}
+_SHIFTS = (8, 14)  # the parts of a side to try, from the largest
 _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
 # The default length of a run, in passes over as many images as the real data has.
@@ -57,8 +59,7 @@ def with_classifier_defaults(
     )
     probe = Probe(data.train)
     if settings.crop is None:
-        shifts = not _is_tiny(shape) and _harmless(probe.survives_shift(1 / 8), "shifted", "--crop")
-        settings = settings.with_defaults(crop=min(shape[1:]) // 8 if shifts else 0)
+        settings = settings.with_defaults(crop=_harmless_shift(probe, shape))
     settings = _with_flip(settings, probe, shape)
     assert settings.arch and settings.batch_size
     settings = settings.with_defaults(
@@ -67,13 +68,13 @@ def with_classifier_defaults(
         schedule="cosine",
         warmup=0.025,
     )
-    assert settings.steps and settings.batch_size
-    adam = settings.optimizer == "adamw"
+    assert settings.steps and settings.batch_size and settings.optimizer
+    lr, weight_decay = _RATE_AND_DECAY.get(settings.optimizer, (0.1, 5e-4))
     # About 20 validations, but never more than a tenth of the work.
     validation = min(settings.validation_count, len(data.validation))
     return settings.with_defaults(
-        lr=0.003 if adam else 0.1,
-        weight_decay=0.01 if adam else 5e-4,
+        lr=lr,
+        weight_decay=weight_decay,
         validate_every=max(1, settings.steps // 20, 10 * validation // settings.batch_size),
     )
 
@@ -96,21 +97,27 @@ def _with_fine_tuning_defaults(
     assert settings.batch_size
     return settings.with_defaults(
         steps=max(_MIN_STEPS // 3, epochs // 5 * count // settings.batch_size),
-        lr=adam_rate if settings.optimizer == "adamw" else 0.01,
+        lr=adam_rate if settings.optimizer in _RATE_AND_DECAY else 0.01,
     )
+
+
+def _harmless_shift(probe: Probe, shape: Shape) -> int:
+    if _is_tiny(shape):
+        return 0
+    for share in _SHIFTS:
+        if probe.survives_shift(1 / share):
+            return min(shape[1:]) // share
+    log.info("These images show something else when shifted, so --crop is off.")
+    return 0
 
 
 def _with_flip(settings: Trainer, probe: Probe, shape: Shape) -> Trainer:
     if settings.flip is not None:
         return settings
-    flip = not _is_tiny(shape) and _harmless(probe.survives_mirror(), "mirrored", "--flip")
+    flip = not _is_tiny(shape) and probe.survives_mirror()
+    if not (flip or _is_tiny(shape)):
+        log.info("These images show something else when mirrored, so --flip is off.")
     return settings.with_defaults(flip=flip)
-
-
-def _harmless(survives: bool, moved: str, flag: str) -> bool:
-    if not survives:
-        log.info(f"These images show something else when {moved}, so {flag} is off.")
-    return survives
 
 
 def with_threat_defaults(
@@ -133,6 +140,10 @@ def with_threat_defaults(
 
 def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenerator:
     count, tiny = len(data.train), _is_tiny(data.dataset.shape)
+    if settings.arch == "patch":
+        settings = settings.with_defaults(
+            width=32, batch_size=32, optimizer="muon", schedule="linear", dropout=0.0
+        )
     width = 32 if tiny or count < 5_000 else 64 if count < 20_000 else 128
     settings = settings.with_defaults(
         width=None if settings.init else width,
@@ -141,14 +152,16 @@ def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenera
         weight_decay=0.0,
         schedule="cosine",
         warmup=0.05,
+        dropout=0.1,
     )
     settings = _with_flip(settings, Probe(data.train), data.dataset.shape)
     assert settings.batch_size
-    epochs = 20 if settings.init else 80 if tiny else 300
+    epochs = 20 if settings.init else 80 if tiny or settings.arch == "patch" else 300
+    # Wider networks need smaller steps, and trained ones smaller still.
+    scale = 0.32 if settings.optimizer == "muon" else 0.064
     return settings.with_defaults(
         steps=max(1_000, epochs * count // settings.batch_size),
-        # Wider networks need smaller steps, and trained ones smaller still.
-        lr=0.064 / settings.width if settings.width else 1e-4,
+        lr=scale / settings.width if settings.width else 1e-4,
     )
 
 

@@ -97,6 +97,7 @@ def batches(
     start: int = 0,
     synthetic_fraction: float = 0.5,
     gamma: float | None = None,
+    synthetic_shares: Literal["real", "pool"] = "real",
     crop: int | None = None,
     flip: bool | None = None,
     augment_synthetic: bool = True,
@@ -118,13 +119,15 @@ def batches(
         {"real": _on_disk(real), "synthetic": list(map(_on_disk, sets)), "out": "."}
         | {"batch_size": batch_size, "synthetic_fraction": synthetic_fraction, "gamma": gamma}
         | {"crop": crop, "flip": flip, "augment_synthetic": augment_synthetic, "seed": seed}
+        | {"synthetic_shares": synthetic_shares}
     )
     data, pools = open_real(settings.real), list(map(open_images, settings.synthetic))
     settings = with_classifier_defaults(settings, data, Natural(), epochs=ROBUST_EPOCHS)
     assert settings.batch_size
     mixture = Mixture.of(settings.batch_size, settings.synthetic_fraction * bool(pools), gamma)
     images, augmentation = partition(data, None, pools), settings.build(Augmentation)
-    source = Batches(images.train, images.synthetic, mixture, augmentation, settings.seed)
+    by_real = settings.synthetic_shares == "real"
+    source = Batches(images.train, images.synthetic, mixture, augmentation, settings.seed, by_real)
     active = distributed.is_available() and distributed.is_initialized()
     ranks = Ranks(distributed.get_rank(), distributed.get_world_size()) if active else Ranks()
     buffers = BatchBuffers(source, Backend(choose_device(str(device) if device else None)), ranks)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from proxygen.backend import Backend
+from proxygen.training.muon import Muon
 
 _MOMENTUM = 0.9
 # At a rate that suits trained weights, a new last layer would never reach 90% confidence.
@@ -40,7 +41,7 @@ class Recipe:
         # It starts with a short memory, or a short run would keep its random first weights.
         return 1 - min(self.average, step / (step + 9))
 
-    def new_optimizer(self, model: nn.Module) -> torch.optim.Optimizer:
+    def new_optimizer(self, model: nn.Module, backend: Backend) -> torch.optim.Optimizer:
         """A group's `boost` multiplies its learning rate."""
         boosted = getattr(model, "new_weights", ())
         groups: list[dict[str, Any]] = []
@@ -51,6 +52,8 @@ class Recipe:
             boost = _NEW_HEAD_BOOST if new else 1
             groups.append({"params": decayed, "weight_decay": self.weight_decay, "boost": boost})
             groups.append({"params": spared, "weight_decay": 0.0, "boost": boost})
+        if self.optimizer == "muon":
+            return Muon(groups, self.lr, model, backend.dtype)
         if self.optimizer == "adamw":
             return torch.optim.AdamW(groups, self.lr, fused=True, capturable=weights[0].is_cuda)
         nesterov = self.optimizer == "nesterov"

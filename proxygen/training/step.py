@@ -60,7 +60,7 @@ class Step:
         self.state = State(
             job.model,
             Average(job.model, job.backend),
-            recipe.new_optimizer(job.model),
+            recipe.new_optimizer(job.model, job.backend),
             {**job.state, "losses": self.losses},
         )
         self._weights = list(job.model.parameters())
