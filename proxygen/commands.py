@@ -5,7 +5,7 @@ import importlib
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
@@ -67,6 +67,14 @@ def started_values(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
     return values
 
 
+def as_started(settings: Declared, given: Mapping[str, object]) -> Declared:
+    left_open = [name for name in settings.names() if given.get(name) is None]
+    # A setting that conflicts with the folder's is left for it to refuse, by name.
+    with suppress(Refused):
+        return replace(settings, **started_values(settings, left_open))
+    return settings
+
+
 class Function(Protocol[Arguments, Returned]):
     """Editors complete the first form. The second allows a path as text, "8/255" or a Module."""
 
@@ -87,11 +95,7 @@ def stage(
     def decorate(run: Callable[[Declared], Result]) -> Function[Arguments, Result]:
         def call(*args: Arguments.args, **keywords: Arguments.kwargs) -> Result:
             settings = _with_datasets_on_disk(declared(*args, **keywords))
-            left_open = [name for name in settings.names() if keywords.get(name) is None]
-            # A setting that conflicts with the folder's is left for it to refuse, by name.
-            with suppress(Refused):
-                settings = replace(settings, **started_values(settings, left_open))
-            return _with_urls(run(settings))
+            return _with_urls(run(as_started(settings, keywords)))
 
         functools.update_wrapper(call, run)
         call.__doc__ = _documentation(cast(type[Settings], declared))

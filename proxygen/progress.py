@@ -5,6 +5,8 @@ import os
 import sys
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Self
 
 from tqdm import tqdm
@@ -86,6 +88,17 @@ class _AboveBars(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         level = f"{record.levelname.lower()}: " if record.levelno > logging.INFO else ""
         tqdm.write(level + record.getMessage(), file=sys.stderr)
+
+
+@contextmanager
+def silenced() -> Iterator[None]:
+    """For a trial of a few steps, whose accuracies mean nothing, and nor do warnings about them."""
+    level = log.level
+    log.setLevel(logging.ERROR)
+    try:
+        yield
+    finally:
+        log.setLevel(level)
 
 
 def log_to_stderr() -> None:

@@ -13,7 +13,8 @@ from support import SMALL_DIGITS, Command
 import proxygen
 from proxygen.commands import COMMANDS
 from proxygen.errors import Refused
-from proxygen.pipeline.steps import read_pipeline, shipped
+from proxygen.pipeline.document import shipped
+from proxygen.pipeline.steps import read_pipeline
 from proxygen.settings import parsing
 from proxygen.settings.pipelines import Run
 

@@ -13,7 +13,7 @@ import proxygen
 from proxygen.errors import Refused
 from proxygen.evaluation.gain import Gain, gain_among
 from proxygen.evaluation.sweep import _over_seeds
-from proxygen.pipeline.steps import run_arguments
+from proxygen.pipeline.document import run_arguments
 from proxygen.pipeline.sweep import read_sweep
 from proxygen.settings.pipelines import Run
 from proxygen.store.folder import Folder

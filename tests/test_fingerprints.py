@@ -10,7 +10,7 @@ from support import SMALL_DIGITS, Command, everything, save_class_folders, save_
 import proxygen
 from proxygen.commands import COMMANDS
 from proxygen.errors import Refused
-from proxygen.pipeline import steps
+from proxygen.pipeline import document, steps
 from proxygen.settings.training import Train
 from proxygen.store.folder import Folder
 from proxygen.training import defaults
@@ -119,7 +119,7 @@ def test_a_shipped_pipelines_values_give_way_but_a_users_do_not(tmp_path, monkey
         proxygen.run(pipeline="digits", only=stage, **settings)
     changed = tmp_path / "digits.toml"
     changed.write_text(
-        steps.pipeline_text("digits").replace("attack_steps = 7", "attack_steps = 5")
+        document.pipeline_text("digits").replace("attack_steps = 7", "attack_steps = 5")
     )
     with pytest.raises(Refused, match="attack_steps: 7 there, 5 now"):
         proxygen.run(pipeline=changed, only="baseline", **settings)

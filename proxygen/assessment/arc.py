@@ -24,7 +24,8 @@ from proxygen.store import files
 from proxygen.store.dataset import Dataset
 from proxygen.store.records import Bytes, Images, Shape
 from proxygen.store.splits import RealData
-from proxygen.training.classifier import fit_classifier
+from proxygen.training.classifier import set_up_classifier
+from proxygen.training.loop import run_training
 
 # Training radii, as shares of the Wasserstein distance. At half of it, none can beat chance.
 _RADII = (0.015, 0.05, 0.15, 0.4)
@@ -59,7 +60,9 @@ def arc(
         data = RealData(dataset, test_dataset=dataset)
         for name, share in zip(DISCRIMINATORS, _RADII, strict=True):
             settings = FitClassifier(data=scratch, out=out / name, **recipe)
-            fit_classifier(settings, data, Threat(norm, round(share * distance, 6)))
+            run_training(
+                set_up_classifier(settings, data, Threat(norm, round(share * distance, 6)))
+            )
             network = for_inference(load_classifier(out / name), backend)
             found.append(margins(network, held_out, norm, backend))
 

@@ -9,7 +9,7 @@ from proxygen.cluster import kubernetes, slurm
 from proxygen.cluster.jobs import plan_jobs
 from proxygen.commands import stage
 from proxygen.errors import Refused
-from proxygen.pipeline.steps import pipeline_text, run_arguments
+from proxygen.pipeline.document import pipeline_text, run_arguments
 from proxygen.pipeline.sweep import Sweep, read_sweep
 from proxygen.settings.cluster import Submit
 from proxygen.store import files

@@ -1,7 +1,7 @@
 """The attacks that an evaluation runs in turn, each on the images that are still unbroken."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import pyautoattack
@@ -18,41 +18,44 @@ Attack = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 # They are four fifths of AutoAttack's work, and seldom break an image that APGD did not.
 COSTLY = ("fab-t", "square")
+_TARGETS = 9
 
 
 @dataclass(frozen=True)
 class Suite:
     name: str
     attacks: Mapping[str, Attack]
+    # Each attack's forward passes for an image that it cannot break.
+    passes: Mapping[str, int] = field(default_factory=dict)
 
     def without(self, names: Sequence[str]) -> "Suite":
         kept = {name: attack for name, attack in self.attacks.items() if name not in names}
-        return Suite(self.name, kept)
+        return replace(self, attacks=kept)
 
 
 def gradient_suite(
     kind: str, network: Network, threat: Threat, *, steps: int, restarts: int = 1, seed: int = 0
 ) -> Suite:
     """`kind` is fgsm, ifgsm or pgd."""
+    passes = 1 if kind == "fgsm" else steps
 
     def attack(restart: int, clean: Tensor, labels: Tensor, numbers: Tensor) -> Tensor:
         noise = ImageNoise(derive_seed(seed, "attack", restart), numbers)
         start = threat.start(clean, noise) if kind == "pgd" else clean
-        return find_mistakes(network, clean, start, labels, threat, 1 if kind == "fgsm" else steps)
+        return find_mistakes(network, clean, start, labels, threat, passes)
 
     name = kind if kind == "fgsm" else f"{kind}-{steps}"
     if kind != "pgd" or restarts == 1:
-        return Suite(name, {name: partial(attack, 0)})
+        return Suite(name, {name: partial(attack, 0)}, {name: passes})
     starts = {f"start {restart + 1}": partial(attack, restart) for restart in range(restarts)}
-    return Suite(f"{name} × {restarts}", starts)
+    return Suite(f"{name} × {restarts}", starts, dict.fromkeys(starts, passes))
 
 
 def autoattack_suite(network: Network, threat: Threat, classes: int, seed: int) -> Suite:
     """Standard AutoAttack (Croce and Hein 2020), or as much of it as this many classes allow."""
     attacks = _authors_attacks(network, threat, classes, seed)
-    if "apgd-t" in attacks:
-        return Suite("autoattack (standard)", attacks)
-    return Suite(f"autoattack without apgd-t ({', '.join(attacks)})", attacks)
+    name = "(standard)" if "apgd-t" in attacks else f"without apgd-t ({', '.join(attacks)})"
+    return Suite(f"autoattack {name}", attacks, _authors_passes(classes))
 
 
 def quick_suite(
@@ -76,7 +79,13 @@ def quick_suite(
         return proposed
 
     attacks = exact | {name: partial(attack, name) for name in searches if name not in COSTLY}
-    return Suite("quick" if "apgd-t" in attacks else "quick without apgd-t", attacks)
+    name = "quick" if "apgd-t" in attacks else "quick without apgd-t"
+    return Suite(name, attacks, _authors_passes(classes))
+
+
+def _authors_passes(classes: int) -> dict[str, int]:
+    targets = min(_TARGETS, classes - 1)
+    return {"apgd-ce": 100, "apgd-t": 100 * targets, "fab-t": 200 * targets, "square": 5000}
 
 
 def _authors_attacks(
@@ -90,7 +99,7 @@ def _authors_attacks(
         seed=seed,
         version="standard",
     )
-    targets = min(9, classes - 1)
+    targets = min(_TARGETS, classes - 1)
     authors.apgd_targeted.n_target_classes = authors.fab.n_target_classes = targets
     authors.fab.targeted = True
     members = {

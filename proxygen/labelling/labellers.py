@@ -26,13 +26,15 @@ class Labellers:
         backend: Backend,
         batch_size: int | None,
         dataset: Dataset,
+        rows: int | None = None,
     ) -> None:
+        """`rows` is the most images that are scored at once, if not a shard's."""
         self._models, self._backend = models, backend
         self._batcher = Batcher(
             backend,
             batch_size,
             activations=max(model.activations(dataset.shape) for model in models),
-            rows=max(shard.rows for shard in dataset.shards),
+            rows=rows or max(shard.rows for shard in dataset.shards),
         )
 
     @cached_property

@@ -12,7 +12,7 @@ def backward_at_worst_weights(
     model: nn.Module, losses: Callable[[], Tensor], batch: Batch, size: float
 ) -> Tensor:
     """Take the gradient where each weight matrix has moved uphill by `size` times its norm."""
-    weights = [each for each in model.parameters() if each.ndim > 1 and each.requires_grad]
+    weights: list[Tensor] = [it for it in model.parameters() if it.ndim > 1 and it.requires_grad]
     statistics = list(model.buffers())
     before = [each.detach().clone() for each in weights + statistics]
 

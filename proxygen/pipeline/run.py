@@ -2,19 +2,22 @@
 
 import math
 import os
+import time
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from proxygen.commands import COMMANDS, stage
 from proxygen.errors import Refused
 from proxygen.evaluation.intervals import with_interval
+from proxygen.pipeline.document import run_arguments
 from proxygen.pipeline.processes import process_count, run_in_processes
-from proxygen.pipeline.steps import Step, run_arguments
+from proxygen.pipeline.steps import BUDGET, Step
 from proxygen.pipeline.sweep import Sweep, read_sweep
 from proxygen.progress import log
 from proxygen.settings.base import suggest
 from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
+from proxygen.store.files import require_space
 from proxygen.store.folder import Folder
 from proxygen.store.parts import Worker, planned_count
 from proxygen.store.reuse import offering
@@ -22,7 +25,8 @@ from proxygen.tables import table
 
 if TYPE_CHECKING:
     from proxygen.evaluation.sweep import SweepRow
-    from proxygen.pipeline.costs import Projection
+    from proxygen.pipeline.pilot import Projection
+    from proxygen.pipeline.plan import Plan
 
 # Sampling a little more than the keep rate suggests usually saves another round.
 _SPARE = 1.02
@@ -39,6 +43,8 @@ class Ran:
     # Robust accuracy with the proxy less without it, paired by image, and its 95% interval.
     gain: float | None = None
     gain_interval: tuple[float, float] | None = None
+    # Of a model and its baseline, the stage that is more robust on validation images.
+    better_model: str | None = None
     findings: list[str] = field(default_factory=list)  # that in words, and any warnings
     sweep: list["SweepRow"] = field(default_factory=list)
 
@@ -66,7 +72,9 @@ class Ran:
 
 
 @stage(Run)
-def run(settings: Run) -> "Ran | Projection":
+def run(settings: Run) -> "Ran | Projection | Plan":
+    if settings.plan:
+        return _plan(settings)
     overrides = settings.set or {}
     changes = {key[1:]: overrides[key] for key in overrides if key.startswith(_THIS_STAGE)}
     others = {key: overrides[key] for key in overrides if not key.startswith(_THIS_STAGE)}
@@ -78,6 +86,9 @@ def run(settings: Run) -> "Ran | Projection":
         raise Refused(
             "`run` starts a process for each GPU itself. Leave out torchrun, or give --only."
         )
+    if seconds := _budget_to_choose(settings):
+        sweep = _sized_to(seconds, settings, sweep)
+        steps = sweep.steps
     folder, runner = sweep.claim(), Runner(settings, sweep)
     if settings.only:
         step = steps[settings.only]
@@ -95,9 +106,9 @@ def run(settings: Run) -> "Ran | Projection":
     # These load libraries that the command line starts without.
     from proxygen.evaluation.gain import gain_among
     from proxygen.evaluation.sweep import sweep_rows
-    from proxygen.pipeline.costs import pilot, require_disk
+    from proxygen.pipeline.pilot import pilot, require_disk
 
-    imports = [step for step in steps.values() if step.command == "import" and not step.needs]
+    imports = _imports(sweep)
     for step in imports:
         runner.perform(step)
     if settings.pilot:
@@ -116,6 +127,7 @@ def run(settings: Run) -> "Ran | Projection":
     findings = [
         f"{row['stage']}: {each}" for row in rows for each in runner.results[row["stage"]].warnings
     ]
+    better, advice = runner.better_model() if gain else (None, None)
     return Ran(
         str(settings.out),
         runner.results,
@@ -123,9 +135,55 @@ def run(settings: Run) -> "Ran | Projection":
         report,
         gain.value if gain else None,
         gain.interval if gain else None,
-        [*findings, str(gain)] if gain else findings,
+        better,
+        [*findings, *map(str, filter(None, [gain, advice]))],
         sweep_rows(folder),
     )
+
+
+def _imports(sweep: Sweep) -> list[Step]:
+    return [step for step in sweep.steps.values() if step.command == "import" and not step.needs]
+
+
+def _plan(settings: Run) -> "Plan":
+    from proxygen.pipeline.plan import Planner  # it loads torch
+
+    sweep, seconds, start = read_sweep(settings), _budget_to_choose(settings), time.monotonic()
+    planner = Planner(sweep.steps, settings.processes)
+    plan = planner.within(seconds - (time.monotonic() - start)) if seconds else planner.plan({})
+    require_space(settings.out, plan.bytes)
+    return plan
+
+
+def _budget_to_choose(settings: Run) -> float | None:
+    """Its seconds, unless there is none or the run has made its choices already."""
+    started = Folder.find(settings.out)
+    if started:
+        started.refuse_other_settings("run", {})
+    seconds = settings.budget.total_seconds() if settings.budget else None
+    if not (started and BUDGET in started.facts):
+        return seconds
+    if seconds not in (None, saved := started.facts[BUDGET]["seconds"]):
+        raise Refused(
+            f"{settings.out} was sized for --budget {saved:g}s. Give that, none, or another --out."
+        )
+    return None
+
+
+def _sized_to(seconds: float, settings: Run, sweep: Sweep) -> Sweep:
+    """Choose the open sizes and record them, for every later process on any machine."""
+    start = time.monotonic()
+    from proxygen.pipeline.plan import Planner  # it loads torch
+
+    sweep.claim()
+    for step in _imports(sweep):
+        with offering(sweep.donors(step)):
+            step.run()
+    plan = Planner(sweep.steps, settings.processes).within(seconds - (time.monotonic() - start))
+    require_space(settings.out, plan.bytes)
+    log.info(str(plan))
+    sweep.claim(**{BUDGET: {"seconds": seconds, "sizes": plan.sizes}})
+    return read_sweep(settings)
 
 
 class Runner:
@@ -187,6 +245,24 @@ class Runner:
                 raise Refused(
                     f"[{step.name}] stays at {kept:,} images. Raise per_class, or lower kept."
                 )
+
+    def better_model(self) -> tuple[str | None, str | None]:
+        """Its stage, and advice if that is the baseline. Test images never choose."""
+        scores = {
+            name: best["robust_accuracy"]
+            for name, step in self._steps.items()
+            if step.command == "train" and "robust_accuracy" in (best := self.results[name].best)
+        }
+        pair = sorted(scores, key=lambda name: bool(self._steps[name]["synthetic"]))
+        if [bool(self._steps[name]["synthetic"]) for name in pair] != [False, True]:
+            return None, None
+        baseline, model = pair
+        if scores[model] > scores[baseline]:
+            return model, None
+        return baseline, (
+            f"The proxy data does not help on the validation images: {scores[model]:.1%} are "
+            f"robust with it and {scores[baseline]:.1%} without. Use {self.results[baseline].out}."
+        )
 
     def comparison(self) -> list[dict[str, Any]]:
         keys = ["trained_on", "suite", "norm", "eps", "count", "clean_accuracy", "robust_accuracy"]

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from proxygen.errors import Refused
-from proxygen.pipeline.steps import Step, read_pipeline
+from proxygen.pipeline.steps import BUDGET, Step, read_pipeline
 from proxygen.settings.pipelines import Pipelined
 from proxygen.store import files
 from proxygen.store.folder import Folder
@@ -30,9 +30,10 @@ class Sweep:
     # Each point's values, and its evaluations by their tables' names.
     points: list[dict[str, Any]] = field(default_factory=list)
 
-    def claim(self) -> Folder:
-        facts = {"sweep": self.points} if self.points else {}
-        return Folder.claim(self.settings.out, "run", {}, children=list(self.steps), facts=facts)
+    def claim(self, **facts: object) -> Folder:
+        facts |= {"sweep": self.points} if self.points else {}
+        out, children = self.settings.out, list(self.steps)
+        return Folder.claim(out, "run", {}, children=children, facts=facts, lasting=[BUDGET])
 
     def donors(self, step: Step) -> list[Path]:
         """Folders that may hold some of its parts: other runs, and its own other variants."""

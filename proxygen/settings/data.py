@@ -122,6 +122,15 @@ class Filter(Sharded):
         if self.out is None and not self.dry_run:
             raise Refused("Give --out, or --dry-run to see the counts only.")
 
+    def require_scores(self, *, copies: object, realism: object) -> None:
+        """Each is true if `label` measured it."""
+        if self.drop_copies and not copies:
+            raise Refused(
+                f"{self.labels} has no distances for --drop-copies. Run `label --copies`."
+            )
+        if (self.min_realism or self.rank == "realism") and not realism:
+            raise Refused(f"{self.labels} has no realism scores. Run `label --discriminator`.")
+
 
 class Export(Settings):
     """Write a dataset as .npz or .parquet, or a classifier as .pt2 or RobustBench's .pt."""

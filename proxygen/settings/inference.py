@@ -207,6 +207,9 @@ class Evaluate(Testing):
         "Another radius to measure. May be repeated.", default=(), group="Attack"
     )
 
+    def sample_among(self, count: int) -> int:
+        return self.sample_count or min(max(count // 10, 100), 500)
+
     @classmethod
     def from_fingerprint(cls, fingerprint: Mapping[str, Any]) -> dict[str, Any]:
         """The suite's name, such as "pgd-50 × 3", holds the settings that matter to it."""
@@ -230,3 +233,8 @@ class Certify(Testing):
     )
     draws: int = setting("Noisy copies of each image.", default=100_000, at_least=1)
     alpha: float = setting("The chance of a wrong certificate.", default=0.001, above=0, below=1)
+
+    def noise_for(self, trained: float | None) -> float:
+        if not (sigma := self.sigma or trained):
+            raise Refused(f"{self.model} was not trained with --method smoothing. Give --sigma.")
+        return sigma

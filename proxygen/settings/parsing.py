@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import timedelta
 from fractions import Fraction
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -11,6 +12,7 @@ from proxygen.errors import Refused
 from proxygen.urls import is_remote
 
 _MULTIPLIERS = {"": 1, "k": 10**3, "m": 10**6}
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86_400}
 
 
 def whole_number(value: object) -> int:
@@ -32,6 +34,18 @@ def number(value: object) -> float:
     except (ValueError, ZeroDivisionError):
         pass
     raise ValueError("a number such as 0.031 or 8/255")
+
+
+def duration(value: object) -> timedelta:
+    """It needs a unit, since 15 could be seconds or minutes."""
+    amount = r"(\d{1,6}(?:\.\d+)?)\s*([smhd])(?:ec|in|r)?\s*"
+    if isinstance(value, timedelta) and value > timedelta():
+        return value
+    if re.fullmatch(f"({amount})+", typed := str(value).strip().lower()):
+        parts = re.findall(amount, typed)
+        if seconds := sum(float(count) * _SECONDS[unit] for count, unit in parts):
+            return timedelta(seconds=seconds)
+    raise ValueError("a time such as 90s, 15m or 1h30m")
 
 
 def boolean(value: object) -> bool:
@@ -109,6 +123,7 @@ def parser_for(annotation: Any) -> Callable[[object], Any]:
         int: whole_number,
         float: number,
         bool: boolean,
+        timedelta: duration,
         str: text,
         Path: place,
         Sequence[str]: several(text),

@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 
 from proxygen.errors import Refused
 from proxygen.settings.base import setting
@@ -39,12 +40,24 @@ class Pipelined(OnDevice, WritesFolder):
 class Run(Pipelined):
     """Run a pipeline's stages in order, each into its own folder, on all of this machine's GPUs."""
 
+    plan: bool = setting(
+        "Fit nothing: check every setting, and give each stage's time and disk.", default=False
+    )
+    budget: timedelta | None = setting(
+        "A time such as 15m or 8h, to which the steps and counts that are left open are sized.",
+        default=None,
+    )
     pilot: bool = setting("Run a small slice, and project the full job from it.", default=False)
     pilot_count: int = setting("The images in that slice.", default=512, at_least=2)
     only: str | None = setting("Run just the stage of this name.", default=None)
     processes: int | None = setting(
         "Processes that share each stage. Default: one for each GPU.", default=None, at_least=1
     )
+
+    def check(self) -> None:
+        super().check()
+        if self.plan and (self.pilot or self.only):
+            raise Refused("--plan covers the whole run. Leave out --pilot and --only.")
 
 
 def _values(key: str, values: object) -> list[object]:

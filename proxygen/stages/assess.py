@@ -40,7 +40,8 @@ from proxygen.store.records import Bytes, Images
 from proxygen.store.reuse import take_whole
 from proxygen.store.splits import RealData, Subset
 from proxygen.tables import table
-from proxygen.training.classifier import fit_classifier
+from proxygen.training.classifier import set_up_classifier
+from proxygen.training.loop import run_training
 
 _FEATURES = "features"
 _FEATURE_STEPS = 600
@@ -175,10 +176,10 @@ def _measure(
 def _own_features(settings: Assess, data: RealData) -> Classifier:
     out, shared = settings.out / _FEATURES, settings.pick("device")
     # Its seed is fixed, so that assessments against the same real data share their features.
-    fit_classifier(
-        FitClassifier(data=settings.real, out=out, arch="small", steps=_FEATURE_STEPS, **shared),
-        data,
+    recipe = FitClassifier(
+        data=settings.real, out=out, arch="small", steps=_FEATURE_STEPS, **shared
     )
+    run_training(set_up_classifier(recipe, data))
     return load_classifier(out)
 
 

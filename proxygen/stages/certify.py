@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from proxygen.commands import stage
-from proxygen.errors import Refused
 from proxygen.evaluation.certification import ABSTAINED, Smoothed
 from proxygen.evaluation.intervals import wilson, with_interval
 from proxygen.evaluation.runner import AWAITING_OTHERS, Evaluation
@@ -46,9 +45,7 @@ class Certified:
 @stage(Certify)
 def certify(settings: Certify) -> Certified:
     evaluation = Evaluation(settings, rows=settings.draws)
-    sigma = settings.sigma or evaluation.model.noise_sigma
-    if not sigma:
-        raise Refused(f"{settings.model} was not trained with --method smoothing. Give --sigma.")
+    sigma = settings.noise_for(evaluation.model.noise_sigma)
     smoothed = Smoothed(evaluation.network, evaluation.batcher, evaluation.classes.count, sigma)
 
     def measure(evaluator: Evaluator) -> dict[str, Any]:

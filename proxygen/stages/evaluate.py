@@ -27,15 +27,15 @@ def evaluate(settings: Evaluate) -> Evaluated | UnderCorruptions:
     if holds_corruptions(settings.data):
         return evaluate_corruptions(settings)
     evaluation = Evaluation(settings)
-    threat = _threat(settings, evaluation.model.threat)
+    threat = threat_for(settings, evaluation.model.threat)
     radii = sorted({*settings.curve, threat.eps}) if settings.curve else []
     suites = {
-        radius: _suite(settings, evaluation, Threat(threat.norm, radius))
+        radius: suite_for(settings, evaluation, Threat(threat.norm, radius))
         for radius in radii or [threat.eps]
     }
     suite, sample = suites[threat.eps], None
     if settings.attack == "quick":
-        sample = settings.sample_count or min(max(evaluation.count // 10, 100), 500)
+        sample = settings.sample_among(evaluation.count)
     measure = partial(_measure, suites, threat, radii)
 
     derived = {"attack": suite.name, **asdict(threat), "curve": radii, "sample_count": sample}
@@ -86,7 +86,7 @@ def _measure(
     return columns
 
 
-def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
+def threat_for(settings: Evaluate, trained: Threat | None) -> Threat:
     norm = settings.norm or (trained.norm if trained else "linf")
     if settings.eps is not None:
         return Threat(norm, settings.eps)
@@ -97,7 +97,7 @@ def _threat(settings: Evaluate, trained: Threat | None) -> Threat:
     )
 
 
-def _suite(settings: Evaluate, evaluation: Evaluation, threat: Threat) -> Suite:
+def suite_for(settings: Evaluate, evaluation: Evaluation, threat: Threat) -> Suite:
     check_eps(threat.norm, threat.eps)
     network, classes = evaluation.network, evaluation.classes.count
     if settings.attack == "autoattack":

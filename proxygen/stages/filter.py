@@ -69,12 +69,7 @@ def filter(settings: Filter) -> Filtered | DryRun:
     worker = Worker.choose(settings.worker)
     labels = Labels.open(settings.labels)
     rule, scored = settings.build(FilterRule), labels.folder.fingerprint
-    if rule.drop_copies and not scored["copies"]:
-        raise Refused(
-            f"{settings.labels} has no distances for --drop-copies. Run `label --copies`."
-        )
-    if (rule.min_realism or rule.rank == "realism") and not scored["discriminator"]:
-        raise Refused(f"{settings.labels} has no realism scores. Run `label --discriminator`.")
+    settings.require_scores(copies=scored["copies"], realism=scored["discriminator"])
     scores = partial(map, labels.read, labels.shards)
     if settings.min_share:
         rule = rule.with_floor(settings.min_share, labels.classes.count, scores)

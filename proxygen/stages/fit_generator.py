@@ -15,14 +15,18 @@ from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
 from proxygen.store.ledger import Ledger
 from proxygen.training.batches import Augmentation, Batches, Mixture
-from proxygen.training.defaults import training_backend, with_generator_defaults
+from proxygen.training.defaults import with_generator_defaults
 from proxygen.training.diffusion import DiffusionJob
-from proxygen.training.loop import Trained, already_trained, run_training
+from proxygen.training.loop import Setup, Trained, already_trained, run_training
 from proxygen.training.partition import partition
 
 
 @stage(FitGenerator)
 def fit_generator(settings: FitGenerator) -> Trained:
+    return run_training(set_up(settings))
+
+
+def set_up(settings: FitGenerator) -> Setup | Trained:
     data = open_real(settings.data)
     settings = with_generator_defaults(settings, data)
     with first_weights(settings.seed):
@@ -37,7 +41,7 @@ def fit_generator(settings: FitGenerator) -> Trained:
         rows = classes.positions_in(
             generator.classes, mine=settings.data, theirs=str(settings.init)
         )
-    job = DiffusionJob(generator, rows, training_backend(settings, 3 * generator.activations()))
+    job = DiffusionJob(generator, rows, settings)
     assert settings.batch_size
     start = Ledger.of(Folder.find(Path(settings.init)) if settings.init else None)
     images = partition(data, Folder.find(settings.out), sources=[start])
@@ -48,7 +52,7 @@ def fit_generator(settings: FitGenerator) -> Trained:
         settings.build(Augmentation),
         settings.seed,
     )
-    return run_training(job, batches, images, settings, "fit generator", fingerprint)
+    return Setup(job, batches, images, settings, "fit generator", fingerprint)
 
 
 def _initial_generator(

@@ -9,7 +9,6 @@ import torch
 
 from proxygen.assessment.copies import CopyDetector
 from proxygen.backend import Backend
-from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import backend_for
 from proxygen.classifiers.loading import (
     align_classes,
@@ -53,44 +52,26 @@ class Labelled:
 
 @stage(Label)
 def label(settings: Label) -> Labelled:
-    worker = Worker.choose(settings.worker)
-    dataset = open_images(settings.images)
-    real = open_real(settings.data) if settings.data else None
-    if not len(dataset):
-        raise Refused(f"{dataset.name} holds no images.")
-    models = [load_onto(reference, settings.device) for reference in settings.classifier]
-    digests = [classifier_digest(model) for model in models]
-    if len(set(digests)) < len(digests):
-        log.warning("One classifier is given twice, so its agreement with itself means nothing.")
-    classes = align_classes(models, [dataset, real.dataset] if real else [dataset])
-
+    worker, dataset = Worker.choose(settings.worker), open_images(settings.images)
     plan, found = [shard.digest for shard in dataset.shards], Folder.find(settings.out)
     done = found and found.has_finished(plan)
-    share = 0 if done else len(dataset) / worker.count
-    activations = sum(model.activations(dataset.shape) for model in models) * share
-    backend = Backend.choose(settings, half=torch.float16, activations=activations)
-    if not settings.precision:
-        backend = backend_for(models, dataset.shape, backend)
-    labellers = Labellers(models, backend, settings.batch_size, dataset)
+    scorer = Scorer(settings, dataset, share=0 if done else len(dataset) / worker.count)
+    real, classes, discriminator = scorer.real, scorer.classes, scorer.discriminator
     if not done:
-        backend.announce()
-    accuracies = _check_accuracy(labellers, models, real, classes) if real and not done else None
-    detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
-    discriminator = (
-        Discriminator(settings.discriminator, dataset, backend) if settings.discriminator else None
-    )
+        scorer.backend.announce()
+    accuracies = _check_accuracy(scorer, real) if real and not done else None
 
-    scorers = [*models, *([discriminator.model] if discriminator else [])]
-    ledger = ledger_of(scorers)
+    models = [*scorer.models, *([discriminator.model] if discriminator else [])]
+    ledger = ledger_of(models)
     folder = Folder.claim(
         settings.out,
         "label",
         settings.fingerprint(
             images=dataset.folder.identity,
-            classifiers=digests,
-            neighbours=neighbours_digest(scorers),
+            classifiers=scorer.digests,
+            neighbours=neighbours_digest(models),
             classes=classes.to_json(),
-            copies=real.digest if real and detector else None,
+            copies=real.digest if real and settings.copies else None,
             discriminator=discriminator.digest if discriminator else None,
         ),
         plan=plan,
@@ -105,19 +86,53 @@ def label(settings: Label) -> Labelled:
 
     def tables(todo: list[int], progress: Progress) -> Parts:
         shards = prefetched(partial(_read, dataset, classes), todo)
-        for index, (numbers, (pixels, given)) in zip(todo, shards, strict=True):
-            scores = Scores(
-                numbers,
-                given,
-                *labellers.score(pixels, progress),
-                novelty=detector.novelty(pixels) if detector else None,
-                realism=discriminator.realism(pixels) if discriminator else None,
-            )
-            yield table_part(index, scores.to_table())
+        for index, (numbers, images) in zip(todo, shards, strict=True):
+            yield table_part(index, scorer.scores(numbers, images, progress).to_table())
 
     finished = fill(folder, worker, tables, [shard.rows for shard in dataset.shards])
     count = sum(receipt.rows for receipt in finished)
     return Labelled(str(settings.out), count, len(finished) == len(plan), accuracies)
+
+
+class Scorer:
+    """All that judges the images, of which this worker has `share`."""
+
+    def __init__(
+        self, settings: Label, dataset: Dataset, share: float, rows: int | None = None
+    ) -> None:
+        self.real = real = open_real(settings.data) if settings.data else None
+        if not len(dataset):
+            raise Refused(f"{dataset.name} holds no images.")
+        self.models = models = [load_onto(each, settings.device) for each in settings.classifier]
+        self.digests = [classifier_digest(model) for model in models]
+        if len(set(self.digests)) < len(models):
+            log.warning(
+                "One classifier is given twice, so its agreement with itself means nothing."
+            )
+        self.classes = align_classes(models, [dataset, real.dataset] if real else [dataset])
+
+        activations = sum(model.activations(dataset.shape) for model in models) * share
+        backend = Backend.choose(settings, half=torch.float16, activations=activations)
+        if not settings.precision:
+            backend = backend_for(models, dataset.shape, backend)
+        self.backend = backend
+        self.labellers = Labellers(models, backend, settings.batch_size, dataset, rows)
+        self._detector = CopyDetector(real, dataset, backend) if real and settings.copies else None
+        self.discriminator = (
+            Discriminator(settings.discriminator, dataset, backend)
+            if settings.discriminator
+            else None
+        )
+
+    def scores(self, numbers: Integers, images: Images, progress: Progress | None = None) -> Scores:
+        pixels, given = images
+        return Scores(
+            numbers,
+            given,
+            *self.labellers.score(pixels, progress),
+            novelty=self._detector.novelty(pixels) if self._detector else None,
+            realism=self.discriminator.realism(pixels) if self.discriminator else None,
+        )
 
 
 def _read(dataset: Dataset, classes: Classes, index: int) -> tuple[Integers, Images]:
@@ -132,10 +147,9 @@ def _renumber(labels: Integers, dataset: Dataset, classes: Classes) -> Integers:
     return np.array(order)[labels]
 
 
-def _check_accuracy(
-    labellers: Labellers, models: list[Classifier], real: RealData, classes: Classes
-) -> list[float]:
+def _check_accuracy(scorer: Scorer, real: RealData) -> list[float]:
     """A classifier near chance usually has the wrong weights, preprocessing or class order."""
+    models, classes = scorer.models, scorer.classes
     unseen = ~ledger_of(models).saw(marks_of(real.validation.pieces()), (LEARNT,))
     if not unseen.any():
         raise Refused(
@@ -145,7 +159,7 @@ def _check_accuracy(
     pixels, labels = real.validation.where(unseen).first(len(unseen))
     assert labels is not None
     labels = _renumber(labels, real.dataset, classes)
-    predictions = labellers.score(pixels)[0]
+    predictions = scorer.labellers.score(pixels)[0]
     for model, own in zip(models, predictions.T, strict=True):
         if model.matched_by_position:
             refuse_other_order(model.name, own, labels, classes.titles)

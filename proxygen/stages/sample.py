@@ -51,7 +51,7 @@ def sample(settings: Sample) -> Sampled:
     # The model, and the shards that are wanted of it.
     worker = Worker.choose(settings.worker)
     generator = load_generator(settings.model, settings.device, settings.classes)
-    settings, shape = _with_defaults(settings, generator), generator.shape
+    settings, shape = with_sampling_defaults(settings, generator), generator.shape
     assert settings.steps
     fingerprint = settings.fingerprint(model=generator.digest(), config=generator.config_digest())
     if started := Folder.find(settings.out):
@@ -68,20 +68,8 @@ def sample(settings: Sample) -> Sampled:
         return _finish(started, started.finished_parts())
 
     # Where it runs, and in what batches.
-    activations, passes = (
-        generator.activations(),
-        settings.count * settings.steps * generator.passes,
-    )
-    backend = Backend.choose(
-        settings, half=generator.half, activations=activations * passes / worker.count
-    )
-    if (
-        not settings.precision
-        and backend.dtype != torch.float32
-        and not generator.runs_in(backend.dtype)
-    ):
-        log.info(f"{settings.model} fails in half precision, so it runs in float32.")
-        backend = replace(backend, dtype=torch.float32)
+    activations = generator.activations()
+    backend = sampling_backend(settings, generator, activations * settings.count / worker.count)
     backend.announce()
     sampling = Sampling(generator, backend)
     batches = partial(Batcher, backend, settings.batch_size, activations=activations)
@@ -113,6 +101,17 @@ def sample(settings: Sample) -> Sampled:
     return _finish(folder, fill(folder, worker, shards, list(map(span_size, plan))))
 
 
+def sampling_backend(settings: Sample, generator: Generator, activations: float) -> Backend:
+    """`activations` are those of one evaluation of all this worker's images."""
+    assert settings.steps
+    total = activations * settings.steps * generator.passes
+    backend = Backend.choose(settings, half=generator.half, activations=total)
+    if settings.precision or backend.dtype == torch.float32 or generator.runs_in(backend.dtype):
+        return backend
+    log.info(f"{settings.model} fails in half precision, so it runs in float32.")
+    return replace(backend, dtype=torch.float32)
+
+
 def _finish(folder: Folder, finished: list[Receipt]) -> Sampled:
     write_indexes(folder, finished)
     count = sum(receipt.rows for receipt in finished)
@@ -133,7 +132,7 @@ def _sampler(
     return SAMPLERS[settings.sampler], levels
 
 
-def _with_defaults(settings: Sample, generator: Generator) -> Sample:
+def with_sampling_defaults(settings: Sample, generator: Generator) -> Sample:
     """A generator that makes its images in one step has no sampler."""
     if settings.classes and settings.classes != (generator.classes and generator.classes.count):
         raise Refused(f"{settings.model} states its own classes. Leave out --classes.")

@@ -24,18 +24,22 @@ from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
 from proxygen.store.inputs import link, synthetic_as_started
 from proxygen.training.batches import Augmentation, Batches, Mixture
-from proxygen.training.classifier import ClassifierJob, classifier_backend
+from proxygen.training.classifier import ClassifierJob, classifier_backend, passes_a_step
 from proxygen.training.defaults import (
     ROBUST_EPOCHS,
     with_classifier_defaults,
     with_threat_defaults,
 )
-from proxygen.training.loop import Trained, already_trained, run_training
+from proxygen.training.loop import Setup, Trained, already_trained, run_training
 from proxygen.training.partition import partition
 
 
 @stage(Train)
 def train(settings: Train) -> Trained:
+    return run_training(set_up(settings))
+
+
+def set_up(settings: Train) -> Setup | Trained:
     # The method, the data, the defaults that suit them, and the first weights.
     started = Folder.find(settings.out)
     method = _method(settings, started)
@@ -90,8 +94,7 @@ def train(settings: Train) -> Trained:
     )
     if not method.compilable:
         settings = replace(settings, compile=False)
-    passes = 3 + 2 * settings.attack_steps * method.adversarial
-    backend = classifier_backend(settings, model, passes)
+    backend = classifier_backend(settings, model, passes_a_step(method, settings.attack_steps))
     learner = settings.build(
         Learner,
         model=model,
@@ -106,7 +109,7 @@ def train(settings: Train) -> Trained:
     )
 
     job = ClassifierJob(learner, method, settings, images)
-    return run_training(job, batches, images, settings, "train", fingerprint, facts)
+    return Setup(job, batches, images, settings, "train", fingerprint, facts)
 
 
 def _method(settings: Train, started: Folder | None) -> Method:

@@ -33,11 +33,11 @@ from proxygen.store.splits import RealData
 from proxygen.training.batches import Augmentation, Batches, Mixture
 from proxygen.training.checkpoints import Weights
 from proxygen.training.defaults import LABELLER_EPOCHS, training_backend, with_classifier_defaults
-from proxygen.training.loop import Trained, already_trained, run_training
+from proxygen.training.loop import Setup, Trained, already_trained
 from proxygen.training.partition import Partition, partition
 from proxygen.training.step import Job
 
-_VALIDATION_ATTACK_STEPS, _DISCRIMINATOR_ATTACK_STEPS = 10, 5
+VALIDATION_ATTACK_STEPS, _DISCRIMINATOR_ATTACK_STEPS = 10, 5
 
 
 class ClassifierJob(Job):
@@ -49,6 +49,8 @@ class ClassifierJob(Job):
         self.steps_per_batch, self.validate_every = method.steps_per_batch, settings.validate_every
         self.score = "robust_accuracy" if method.adversarial else "clean_accuracy"
         self.learner, self._method = learner, method
+        passes = passes_a_step(method, learner.full_attack_steps)
+        self.activations = passes * learner.model.activations(learner.shape)
         self._validation = images.validation.first(settings.validation_count)
         learner.real_count = len(images.train)
         method.start(learner)
@@ -91,17 +93,17 @@ class ClassifierJob(Job):
         predictions = evaluator.predictions(self.learner.model.noise_sigma)
         if not self._method.adversarial:
             return predictions, np.zeros_like(predictions)
-        suite = gradient_suite("pgd", network, threat, steps=_VALIDATION_ATTACK_STEPS)
+        suite = gradient_suite("pgd", network, threat, steps=VALIDATION_ATTACK_STEPS)
         return predictions, evaluator.broken_by(suite, threat, predictions) == UNBROKEN
 
     def to_files(self, best: Weights, last: Weights) -> dict[str, bytes]:
         return to_model_files(self.learner.model, best, last)
 
 
-def fit_classifier(
+def set_up_classifier(
     settings: FitClassifier, data: RealData, threat: Threat | None = None
-) -> Trained:
-    """Fit a labeller or a feature network; or with a threat model and PGD, a discriminator."""
+) -> Setup | Trained:
+    """A labeller or a feature network; or with a threat model and PGD, a discriminator."""
     method = PGD() if threat else Natural()
     started = Folder.find(settings.out)
     settings, init = with_init(settings, data.dataset, started)
@@ -130,7 +132,12 @@ def fit_classifier(
         init.data_seed(settings.seed),
     )
     job = ClassifierJob(learner, method, settings, images)
-    return run_training(job, batches, images, settings, "fit classifier", fingerprint)
+    return Setup(job, batches, images, settings, "fit classifier", fingerprint)
+
+
+def passes_a_step(method: Method, attack_steps: int) -> int:
+    """At most, for most methods."""
+    return 3 + 2 * attack_steps * method.adversarial
 
 
 def classifier_backend(settings: ClassifierTraining, model: Classifier, passes: int) -> Backend:

@@ -6,18 +6,21 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from proxygen.backend import Backend
 from proxygen.generators.generator import Diffusion
 from proxygen.methods.batch import Batch
+from proxygen.settings.training import Training
 from proxygen.training.checkpoints import Weights
+from proxygen.training.defaults import training_backend
 from proxygen.training.step import Job
 
 _MAX_GRADIENT_NORM = 1.0
 
 
 class DiffusionJob(Job):
-    def __init__(self, generator: Diffusion, rows: list[int] | None, backend: Backend) -> None:
+    def __init__(self, generator: Diffusion, rows: list[int] | None, settings: Training) -> None:
         """`rows` gives a conditional model's own number for each of the data's classes."""
+        self.activations = 3 * generator.activations()
+        backend = training_backend(settings, self.activations)
         self.model, self.backend, self.state = generator.module, backend, {}
         self._generator = generator
         self._network = backend.prepare(generator.network())

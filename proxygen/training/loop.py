@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Self
 
@@ -83,25 +83,42 @@ def already_trained(out: Path, stage: str, fingerprint: Mapping[str, Any]) -> Tr
     return Trained.read(folder) if folder and finished else None
 
 
-def run_training(
-    job: Job,
-    batches: Batches,
-    images: Partition,
-    settings: Training,
-    stage: str,
-    fingerprint: Mapping[str, Any],
-    facts: Mapping[str, Any] | None = None,
-) -> Trained:
-    """Train from the last checkpoint to the end, and publish the result."""
-    device = job.backend.device
-    with own_random_state(device), joined(device) as ranks, ExitStack() as held:
-        batches.check_all(ranks)  # first, so that a refusal leaves no folder
-        facts = {**(facts or {}), **images.facts}
+@dataclass(frozen=True)
+class Setup:
+    """A training that is ready to run. Nothing has been written yet."""
+
+    job: Job
+    batches: Batches
+    images: Partition
+    settings: Training  # with its defaults filled in
+    stage: str
+    fingerprint: Mapping[str, Any]
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+    def claim(self, ranks: Ranks) -> Folder:
+        own = self.images.facts
         folder = Folder.claim(
-            settings.out, stage, fingerprint, plan=["weights"], facts=facts, lasting=[*images.facts]
+            self.settings.out,
+            self.stage,
+            self.fingerprint,
+            plan=["weights"],
+            facts={**self.facts, **own},
+            lasting=list(own),
         )
         if ranks.leads:
-            images.ledger.write(folder)
+            self.images.ledger.write(folder)
+        return folder
+
+
+def run_training(setup: Setup | Trained) -> Trained:
+    """Train from the last checkpoint to the end, and publish the result."""
+    if isinstance(setup, Trained):
+        return setup
+    device = setup.job.backend.device
+    with own_random_state(device), joined(device) as ranks, ExitStack() as held:
+        setup.batches.check_all(ranks)  # first, so that a refusal leaves no folder
+        folder = setup.claim(ranks)
+        if ranks.leads:
             try:
                 held.enter_context(locked(folder.path / ".training", wait=False))
             except BlockingIOError:
@@ -111,14 +128,13 @@ def run_training(
         # It may have been finished meanwhile, here or in another run.
         if any(ranks.any_of(ranks.leads and not take_parts(folder, folder.missing()))):
             return Trained.read(folder)
-        first_step = Loop(job, batches, settings, folder, ranks).run()
+        first_step = Loop(setup, folder, ranks).run()
     return Trained.read(folder, first_step)
 
 
 class Loop:
-    def __init__(
-        self, job: Job, batches: Batches, settings: Training, folder: Folder, ranks: Ranks
-    ) -> None:
+    def __init__(self, setup: Setup, folder: Folder, ranks: Ranks) -> None:
+        job, batches, settings = setup.job, setup.batches, setup.settings
         self.job, self.batches, self.folder, self.ranks = job, batches, folder, ranks
         self.recipe = settings.build(Recipe)
         self.step = Step(job, batches, self.recipe, ranks)
@@ -164,7 +180,7 @@ class Loop:
                 if self._after_batch(before, progress) or state.step == self.recipe.steps:
                     break
         if self.ranks.leads:
-            self._publish()
+            self.publish()
         # No rank goes on to read the result before it is there.
         self.ranks.any_of(True)
         return first_step
@@ -233,7 +249,7 @@ class Loop:
             f"from step {self.saved_step:,}. Try a lower --lr, in another --out."
         )
 
-    def _publish(self) -> None:
+    def publish(self) -> None:
         state = self.state
         last = snapshot(state.average.model.state_dict())
         contents = self.job.to_files(state.best or last, last) | {METRICS: to_lines(state.history)}

@@ -27,6 +27,7 @@ class Job(ABC):
     model: nn.Module  # already on the backend's device
     backend: Backend
     state: Weights  # the job's own tensors, which checkpoints keep
+    activations: int  # that one image causes in a step, backward passes included
     steps_per_batch = 1
     validate_every = 0
     # The key of `validate`'s result by which the best weights are chosen.

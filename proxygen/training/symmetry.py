@@ -28,6 +28,10 @@ class Probe:
     def __init__(self, images: Subset) -> None:
         self._subset = images
 
+    def accuracy(self) -> float:
+        """On images that it has not seen: a rough measure of how hard the set is."""
+        return float(self._correct(self._sample[0]).float().mean())
+
     def survives_mirror(self) -> bool:
         images, _ = self._sample
         return self._survives(images.flip(3), _MIRROR_LOSS)

@@ -1,8 +1,6 @@
 """What a pipeline will cost: the disk for its shards, and its hours, projected from a pilot run."""
 
-import logging
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -17,7 +15,7 @@ from proxygen.labelling.rule import Tally
 from proxygen.methods.registry import load_method
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.steps import Step
-from proxygen.progress import log
+from proxygen.progress import log, silenced
 from proxygen.reports.charts import grid
 from proxygen.settings.common import Sharded
 from proxygen.settings.inference import Sample
@@ -140,7 +138,7 @@ def _training_seconds(step: Step) -> float:
     full, init = with_init(step.settings, data.dataset, None)
     full = with_classifier_defaults(full, data, method, epochs=ROBUST_EPOCHS, init=init.model)
     log.info(f"Timing {_TRAINING_STEPS} steps of {step.name}.")
-    with TemporaryDirectory() as scratch, _silenced():
+    with TemporaryDirectory() as scratch, silenced():
         _as_full_job(step).changed(
             out=scratch,
             steps=_TRAINING_STEPS,
@@ -150,17 +148,6 @@ def _training_seconds(step: Step) -> float:
         ).run()
         (receipt,) = Folder.open(Path(scratch)).require_finished()
     return float(receipt.facts["seconds_per_step"] * full.steps)
-
-
-@contextmanager
-def _silenced() -> Iterator[None]:
-    """Accuracies on one image after a few steps mean nothing, and nor do warnings about them."""
-    level = log.level
-    log.setLevel(logging.ERROR)
-    try:
-        yield
-    finally:
-        log.setLevel(level)
 
 
 def _write_grid(pool: Path, out: Path) -> str:

@@ -1,0 +1,297 @@
+"""What each stage costs, from a moment of its real work on networks that have learnt nothing.
+
+Each stage is set up by its own code, which refuses what the run would refuse. It then leaves a
+stand-in in a scratch folder, for the stages that read it.
+"""
+
+import itertools
+import math
+import time
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from proxygen.backend import Backend, measuring, own_random_state
+from proxygen.batching import Batcher
+from proxygen.commands import as_started
+from proxygen.errors import Refused
+from proxygen.evaluation.runner import Evaluation
+from proxygen.evaluation.suites import COSTLY
+from proxygen.generators import fitted
+from proxygen.generators.generator import Level
+from proxygen.generators.loading import load_generator
+from proxygen.generators.samplers import one_step
+from proxygen.generators.sampling import Sampling
+from proxygen.pipeline.steps import Step
+from proxygen.pipeline.stopwatch import AttackTimer, gradient_seconds, seconds_each
+from proxygen.ranks import Ranks
+from proxygen.settings.inference import Certify, Evaluate, Label, Sample
+from proxygen.settings.training import ClassifierTraining
+from proxygen.sources.loader import open_images
+from proxygen.stages import evaluate, fit_classifier, fit_generator, label, sample, train
+from proxygen.store.folder import Folder
+from proxygen.store.reader import Reader
+from proxygen.store.records import Layout
+from proxygen.store.splits import Subset
+from proxygen.training.batches import Mixture
+from proxygen.training.classifier import VALIDATION_ATTACK_STEPS, ClassifierJob
+from proxygen.training.defaults import is_large
+from proxygen.training.loop import Loop, Setup
+from proxygen.training.symmetry import Probe
+
+_SET_UPS: dict[str, Callable[[Any], Any]] = {
+    "fit generator": fit_generator.set_up,
+    "fit classifier": fit_classifier.set_up,
+    "train": train.set_up,
+}
+_TRAINING_SECONDS = 1.5
+# A CPU is timed on part of a batch that has more: eight images of PGD-10 on a ResNet-18.
+_STEP_ACTIVATIONS = 4e8
+# Nothing is compiled here, which would take too long. These are a CPU's usual figures.
+_COMPILING_SECONDS, _COMPILED_SHARE = 60, 0.87
+# Robust accuracy is guessed to be this share of a kernel classifier's clean accuracy.
+_ROBUST_SHARE = 0.85
+_SCORE_BYTES, _FILTER_BYTES_A_SECOND = 16, 100e6
+_LEVEL_SEARCH_SECONDS = 1.0
+_GOLDEN = (math.sqrt(5) - 1) / 2
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Of a stage whose size is a number of steps or of images."""
+
+    fixed_seconds: float = 0.0
+    seconds_each: float = 0.0
+    size: int = 0  # as it stands, with no budget
+    fixed_bytes: int = 0
+    bytes_each: float = 0.0
+    # For `quick`, whose costly attacks see a sample only: their time for each image.
+    sampled_seconds: float = 0.0
+
+    def compiled(self, backend: Backend) -> "Cost":
+        if not backend.compiled:
+            return self
+        fixed, each = self.fixed_seconds + _COMPILING_SECONDS, self.seconds_each * _COMPILED_SHARE
+        return replace(self, fixed_seconds=fixed, seconds_each=each)
+
+
+class Rehearsal:
+    def __init__(self, steps: Mapping[str, Step], scratch: Path) -> None:
+        self._steps, self._scratch = steps, scratch
+        self._stand_ins: dict[Path, str] = {}  # by the folder that each stands for
+        self._timings: dict[str, Any] = {}  # so that a baseline is not timed again
+
+    def cost(self, step: Step) -> Cost | None:
+        """Stages come in order. None is for one whose time cannot be told."""
+        folder = Folder.find(step["out"])
+        if folder and folder.is_complete() and step.command in ("import", *_SET_UPS):
+            return Cost()
+        started = as_started(step.settings, step.values)
+        inputs = {key: self._stood_in(each, step) for key, each in vars(started).items()}
+        settings = replace(started, **inputs | {"out": self._scratch / step.name})
+        rehearse: dict[str, Callable[[Step, Any], Cost]] = {
+            **dict.fromkeys(_SET_UPS, self._training),
+            **{"import": self._import, "sample": self._sample, "label": self._label},
+            **{"filter": self._filter, "evaluate": self._evaluate, "certify": self._certify},
+        }
+        if step.command not in rehearse:
+            return None
+        self._stand_ins[step["out"]] = str(self._scratch / step.name)
+        try:
+            return rehearse[step.command](step, settings)
+        except Refused as refusal:
+            message = str(refusal).replace(str(self._scratch), str(step["out"].parent))
+            raise Refused(f"In [{step.name}]: {message}") from None
+
+    def _stood_in(self, value: object, step: Step) -> object:
+        if isinstance(value, tuple):
+            return tuple(self._stood_in(each, step) for each in value)
+        is_stage = isinstance(value, str) and step.needs
+        return self._stand_ins.get(Path(str(value)), value) if is_stage else value
+
+    def _import(self, step: Step, settings: Any) -> Cost:
+        start = time.perf_counter()
+        step.changed(**vars(settings)).run()
+        size = sum(path.stat().st_size for path in settings.out.rglob("*") if path.is_file())
+        return Cost(time.perf_counter() - start, fixed_bytes=size)
+
+    def _training(self, step: Step, settings: Any) -> Cost:
+        start, pools = time.perf_counter(), getattr(settings, "synthetic", ())
+        if pools:
+            # A filter's stand-in may have no labels. Real images take as long.
+            filtered = {str(self._stood_in(str(each), step)) for each in self._filters()}
+            settings = replace(settings, synthetic=[it for it in pools if it not in filtered])
+        setup = _SET_UPS[step.command](replace(settings, compile=False))
+        full, device = setup.settings, setup.job.backend.device
+        if pools:
+            Mixture.of(full.batch_size, full.synthetic_fraction, full.gamma)
+        fixed = time.perf_counter() - start
+
+        fitting = max(2, int(_STEP_ACTIVATIONS / setup.job.activations))
+        if device.type == "cpu" and fitting < full.batch_size:
+            part = full.pick("steps", "flip", *["crop"] * hasattr(full, "crop"))
+            part |= {"synthetic": ()} if step.command == "train" else {}
+            setup = _SET_UPS[step.command](
+                replace(settings, batch_size=fitting, compile=False, **part)
+            )
+        loop = Loop(setup, setup.claim(Ranks()), Ranks())
+        loop.publish()
+        key = repr(vars(full) | dict.fromkeys(["out", "seed", "synthetic"]))
+        if key not in self._timings:
+            seconds = _step_seconds(loop) * full.batch_size / setup.batches.mixture.size
+            self._timings[key] = seconds, _validation_seconds(setup, full), _weight_bytes(loop)
+        seconds, validating, size = self._timings[key]
+        total = full.steps * full.batch_size * setup.job.activations
+        backend = Backend.choose(settings, half=torch.bfloat16, activations=total)
+        return Cost(fixed + validating, seconds, full.steps, size).compiled(backend)
+
+    def _filters(self) -> list[Path]:
+        return [each["out"] for each in self._steps.values() if each.command == "filter"]
+
+    def _sample(self, step: Step, settings: Sample) -> Cost:
+        start = time.perf_counter()
+        generator = load_generator(settings.model, settings.device, settings.classes)
+        full, activations = (
+            sample.with_sampling_defaults(settings, generator),
+            generator.activations(),
+        )
+        backend = sample.sampling_backend(full, generator, activations * full.count)
+        plain = replace(backend, compiled=False)
+        sampling, fixed = Sampling(generator, plain), time.perf_counter() - start
+
+        def evaluate_once(count: int) -> object:
+            level = Level(0, generator.one_step_sigma or 1.0)
+            return sampling.draw(one_step, [level], 0, np.arange(count)).cpu()
+
+        batcher = Batcher(plain, full.batch_size, activations=activations, rows=full.count)
+        seconds = seconds_each(evaluate_once, batcher.size)
+        assert full.steps
+        if full.sampler == "fitted":
+            evaluations = fitted.evaluations(getattr(generator, "sigmas"), full.steps)  # noqa: B009
+            fixed += _LEVEL_SEARCH_SECONDS + seconds * evaluations * fitted.image_count(
+                generator.shape
+            )
+        few = {"count": 2, "steps": 1, "sampler": None, "compile": False, "worker": "0/1"}
+        step.changed(**vars(settings) | few).run()
+        stride = Layout(generator.shape, labelled=bool(generator.classes)).stride
+        return Cost(fixed, seconds * full.steps, full.count, 0, stride).compiled(backend)
+
+    def _label(self, step: Step, settings: Label) -> Cost:
+        start, dataset = time.perf_counter(), open_images(settings.images)
+        # The stand-in's two images would make every batch that small.
+        scorer = label.Scorer(replace(settings, compile=False), dataset, share=0, rows=4096)
+        fixed, images = time.perf_counter() - start, Subset.whole(Reader([dataset])).first(64)
+
+        def score(count: int) -> object:
+            numbers = np.arange(count)
+            return scorer.scores(numbers, images.select(numbers % len(images.pixels)))
+
+        # A filter reads these images, and is stood in for by them.
+        self._stand_ins[step["out"]] = settings.images
+        return Cost(
+            fixed, seconds_each(score, 4096), len(dataset), 0, _SCORE_BYTES * len(scorer.models)
+        )
+
+    def _filter(self, step: Step, settings: Any) -> Cost:
+        if not (labels := step.upstream(self._steps, "label")):
+            raise Refused("A plan needs the `label` stage behind a filter.")
+        settings.require_scores(copies=labels["copies"], realism=labels["discriminator"])
+        images = self._stand_ins[step["out"]] = self._stand_ins[labels["out"]]
+        dataset = open_images(images)
+        stride = Layout(dataset.shape, labelled=True).stride
+        return Cost(0, stride / _FILTER_BYTES_A_SECOND, len(dataset), 0, stride)
+
+    def _evaluate(self, step: Step, settings: Evaluate) -> Cost:
+        start, timer = time.perf_counter(), AttackTimer()
+        evaluation = Evaluation(replace(settings, out=None))
+        threat = evaluate.threat_for(settings, evaluation.model.threat)
+        half = settings.attack == "quick" and evaluation.half_network
+        evaluation.network = timer.unbreakable(evaluation.network)
+        evaluation.half_network = timer.unbreakable(half) if half else None
+        suite, fixed = evaluate.suite_for(settings, evaluation, threat), time.perf_counter() - start
+
+        key = repr([evaluation.model.definition, suite.name, evaluation.batcher.size, threat.norm])
+        if key not in self._timings:
+            images = evaluation.backend.images(
+                evaluation.test.first(evaluation.batcher.size).pixels
+            )
+            with measuring():
+                self._timings[key] = {
+                    name: suite.passes[name] * timer.seconds_a_pass(attack, images)
+                    for name, attack in suite.attacks.items()
+                }
+        radii, robust = len({*settings.curve, threat.eps}), self._robust_share(step, evaluation)
+        seconds = {name: radii * robust * each for name, each in self._timings[key].items()}
+        # Under a large ε, Square usually finds something in `quick`'s sample, and then sees all.
+        spared = settings.attack == "quick" and not is_large(
+            threat, evaluation.scored.dataset.shape
+        )
+        sampled = sum(seconds.pop(name) for name in COSTLY if spared)
+        return Cost(fixed, sum(seconds.values()), evaluation.count, 0, _SCORE_BYTES, sampled)
+
+    def _robust_share(self, step: Step, evaluation: Evaluation) -> float:
+        """Attacks spend their time on the images that they cannot break."""
+        trained = evaluation.model.folder
+        if trained and (best := trained.require_finished()[0].facts["best"]):
+            return float(best.get("robust_accuracy", 0))
+        data = str(step["data"])
+        if data not in self._timings:
+            self._timings[data] = _ROBUST_SHARE * Probe(evaluation.test).accuracy()
+        return float(self._timings[data])
+
+    def _certify(self, step: Step, settings: Certify) -> Cost:
+        start = time.perf_counter()
+        evaluation = Evaluation(replace(settings, out=None), rows=settings.draws)
+        settings.noise_for(evaluation.model.noise_sigma)
+        fixed, shape = time.perf_counter() - start, evaluation.scored.dataset.shape
+
+        @torch.no_grad()
+        def classify(count: int) -> object:
+            return evaluation.network(
+                torch.randn(count, *shape, device=evaluation.backend.device)
+            ).cpu()
+
+        with own_random_state(evaluation.backend.device), measuring():
+            seconds = settings.draws * seconds_each(classify, evaluation.batcher.size)
+        return Cost(fixed, seconds, evaluation.count, 0, _SCORE_BYTES)
+
+
+def _step_seconds(loop: Loop) -> float:
+    """The mean over steps from all through the run, since a warm-up makes the first ones cheap."""
+    state, marks, taken = loop.state, list[float](), 0
+    loop.job.model.train()
+    with (
+        own_random_state(loop.job.backend.device),
+        closing(loop.batches.stream(itertools.count(), Ranks())) as batches,
+    ):
+        while loop.recipe.steps and (len(marks) < 2 or marks[-1] - marks[0] < _TRAINING_SECONDS):
+            before = state.step = int(len(marks) * _GOLDEN % 1 * loop.recipe.steps)
+            loop.step(next(batches))
+            loop.step.losses.tolist()  # waits for the device
+            taken += (state.step - before) * bool(marks)  # the first step sets things up
+            marks.append(time.perf_counter())
+    return (marks[-1] - marks[0]) / taken if taken else 0.0
+
+
+def _validation_seconds(setup: Setup, full: object) -> float:
+    job, images = setup.job, setup.images.validation
+    if not (isinstance(job, ClassifierJob) and isinstance(full, ClassifierTraining) and images):
+        return 0.0
+    assert full.steps and full.validate_every
+    backend = Backend(job.backend.device)
+    each = gradient_seconds(job.learner.frozen(), backend, images.first(64).pixels)
+    gradients = 1 + _ROBUST_SHARE * VALIDATION_ATTACK_STEPS * (job.score == "robust_accuracy")
+    count = min(len(images), full.validation_count)
+    return math.ceil(full.steps / full.validate_every) * count * gradients * each
+
+
+def _weight_bytes(loop: Loop) -> int:
+    """The published weights, and a checkpoint, which also has the best ones if it validates."""
+    published = sum(each["bytes"] for each in loop.folder.require_finished()[0].files.values())
+    checkpoint = sum(each.nbytes for each in loop.state.copied().tensors.values())
+    return int(published * (1.5 if loop.job.score else 1)) + checkpoint
