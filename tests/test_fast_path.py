@@ -32,7 +32,7 @@ from proxygen.training.step import Step
 
 SHORT = {"steps": 4, "batch_size": 8, "attack_steps": 2, "validation_count": 4, "crop": 1}
 # The host steps in within each of their batches.
-STEERED = {"free", "curriculum", "ensemble", "dropout-schedule"}
+STEERED = {"free", "curriculum", "ensemble", "dropout-schedule", "liet"}
 
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
@@ -174,6 +174,8 @@ def traced(monkeypatch):
     [
         *({"method": name} for name in ("pgd", "trades", "mart", "fgsm", "fast", "smoothing")),
         *({"method": name} for name in ("adaptive-eps", "inner-interval", "atda", "yopo")),
+        {"method": "nfgsm", "awp": 0.01},
+        {"attack_steps": 4, "attack_warmup": 1, "eps_warmup": 0},
         {"method": "free", "option": {"replays": 2}},
         {"arch": "wrn-10-1", "attack_mode": "train", "norm": "l2"},
     ],

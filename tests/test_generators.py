@@ -18,14 +18,16 @@ from benchmarks import edm as reference
 from proxygen.backend import Backend
 from proxygen.errors import Refused
 from proxygen.generators import fitted
-from proxygen.generators.edm import EDMDenoiser, scalings
+from proxygen.generators.edm import EDMDenoiser, PatchDiffusion, scalings
 from proxygen.generators.generator import Level
 from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import SAMPLERS, choose_levels
 from proxygen.noise import ImageNoise
 from proxygen.pipeline.steps import read_pipeline
 from proxygen.settings.pipelines import Run
+from proxygen.store.classes import Classes
 from proxygen.store.folder import Folder
+from proxygen.store.records import Shape
 
 TINY = {"side": 8, "channels": 1, "stem": 8, "widths": (16, 16), "blocks": 1, "attention": (4,)}
 SID = "network-snapshot-1.200000-000100.pkl"
@@ -445,3 +447,19 @@ def test_timestep_classes_and_thresholding_follow_diffusers(unet, process):
         now, after = scheduler.alphas_cumprod[[timestep, following]]
         x = after.sqrt() * clean + ((1 - after) / (1 - now)).sqrt() * (x - now.sqrt() * clean)
     assert_pool("pool", clean / 2 + 0.5)
+
+
+@pytest.mark.parametrize("shape", [(1, 5, 7), (3, 33, 20), (3, 64, 64)])
+def test_a_patch_network_takes_any_size_and_loads_as_it_was_saved(shape, tmp_path):
+    made = PatchDiffusion.new(Shape(*shape), 8, dropout=0).conditioned(Classes.named(["a", "b"]))
+    weights = {name: torch.randn_like(each) / 4 for name, each in made.module.state_dict().items()}
+    made.module.load_state_dict(weights)
+    for name, content in made.to_files(weights).items():
+        (tmp_path / name).write_bytes(content)
+    loaded, x = load_generator(str(tmp_path)), torch.randn(2, *shape)
+    first, second = (
+        each.denoiser(each.network(), torch.arange(2), 1)(x, Level(0, 1.0))
+        for each in (made, loaded)
+    )
+    assert first.shape == x.shape and torch.equal(first, second)
+    assert (loaded.shape, loaded.classes.titles) == (shape, ["a", "b"])

@@ -1,3 +1,4 @@
+import math
 import shutil
 
 import numpy as np
@@ -65,6 +66,31 @@ def test_a_quota_keeps_the_best_of_each_class_across_shards(rows, quota):
     assert set(kept) == {
         i for each in range(3) for i in [j for j in ranked if labels[j] == each][:quota]
     }
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_floor_spares_the_best_of_each_class_but_no_copy(seed):
+    random = np.random.default_rng(seed)
+    given, share, rule = (
+        random.integers(3, size=90),
+        random.random(),
+        FilterRule(0.9, "any", True, True),
+    )
+    predictions = np.where(random.random((90, 2)) < given[:, None] / 2, given[:, None], 2)
+    confidences, novelty = np.float32(random.uniform(0.5, 1, (90, 2))), random.random(90) * 9
+    columns = np.arange(90), given, predictions, confidences, novelty
+    shards = [Scores(*(each[rows] for each in columns)) for rows in np.split(np.arange(90), 3)]
+
+    def kept(rule):
+        return set(np.flatnonzero(rule.judge(Scores(*columns)).reasons == KEPT))
+
+    merit, expected = (confidences * (predictions == given[:, None])).mean(1), kept(rule)
+    for label in range(3):
+        ranked = [
+            i for i in np.argsort(-merit, kind="stable") if given[i] == label and novelty[i] >= 1
+        ]
+        expected |= set(ranked[: math.ceil(share * len(ranked))])
+    assert kept(rule.with_floor(share, 3, lambda: shards)) == expected > kept(rule)
 
 
 def test_scores_come_from_the_stored_pixels_and_the_filter_follows_them(

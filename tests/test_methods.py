@@ -98,7 +98,7 @@ class Case:
         ):
             steps.append((loss, [weight.grad.clone() for weight in model.parameters()]))
             model.zero_grad()
-        self.state = learner.state
+        self.state, self.model = learner.state, model
         return steps
 
     def check(self, step, expected):
@@ -193,6 +193,7 @@ EQUATIONS = {
     "pgd": lambda c: mean(c.ce(c.pgd())),
     "fgsm": lambda c: mean(c.ce(c.x) / 2 + c.ce(c.fgsm()) / 2),
     "fast": lambda c: mean(c.ce(c.step(c.random_start(), 1.25 * EPS))),
+    "nfgsm": lambda c: mean(c.ce(c.step(c.random_start(2 * EPS), EPS, eps=1))),
     "smoothing": lambda c: mean(c.ce(c.x + 0.25 * c.normal())),
     "trades": trades,
     "mart": mart,
@@ -218,6 +219,59 @@ def test_ensemble_attacks_the_live_model_or_a_frozen_one(seed):
     c = Case(seed)
     x = c.fgsm_on_prediction([c.f, c.source][seed])
     c.check(c.run("ensemble")[0], mean(c.ce(c.x) / 2 + c.ce(x) / 2))
+
+
+@pytest.mark.parametrize(("seed", "eps"), [(1, 8 / 255), (2, 8 / 255), (3, EPS)])
+def test_liet_starts_from_its_classs_pattern(seed, eps):
+    c = Case(seed)
+
+    def smoothed(x, y, draws):
+        own = F.one_hot(y, CLASSES)
+        rest = draws * (1 - own)
+        targets = 0.4 * own + 0.6 * rest / rest.sum(1, keepdim=True)
+        return F.cross_entropy(c.f(x), targets, reduction="none")
+
+    draws, grey = torch.rand(4, 4, generator=c.generator), torch.full((CLASSES, 1, 6, 6), 0.5)
+    patterns = eps * c.grad(grey, lambda x: smoothed(x, torch.arange(CLASSES), draws)).sign()
+    noise = (2 * c.uniform(1, 6, 6) - 1) * (2 * eps if eps == EPS else eps)
+    share, coin = torch.rand(2, generator=c.generator)
+    delta = torch.where(c.uniform(1, 6, 6) < 0.1 + 0.4 * share, noise, patterns[c.y])
+    start, draws = (c.x + (delta if coin < 0.5 else -delta)).clamp(0, 1), c.uniform(CLASSES)
+    x = c.step(start, eps, lambda x: smoothed(x, c.y, draws), eps=1 if eps == EPS else eps)
+    middle = ((c.f(start).softmax(1) + c.f(x).softmax(1)) / 2).log()
+    js = (kl(c.f(start), middle) + kl(c.f(x), middle)) / 2
+    (step,) = c.run("liet", progress=0.5, full_threat=Threat("linf", eps))
+    c.check(step, mean(smoothed(x, c.y, c.uniform(CLASSES)) + 50 * js))
+
+
+def test_awp_takes_the_gradient_uphill_of_the_weights():
+    c = Case()
+    x, (step,) = c.pgd(), c.run("pgd", awp=0.05)
+    torch.testing.assert_close(c.model.state_dict(), c.f.state_dict(), rtol=0, atol=0)
+    matrices, plain = [each for each in c.f.parameters() if each.ndim > 1], mean(c.ce(x))
+    for weight, gradient in zip(matrices, torch.autograd.grad(plain, matrices), strict=True):
+        weight.data += 0.05 * weight.norm() * gradient / gradient.norm()
+    assert step[0] > plain
+    c.check(step, mean(c.ce(x)))
+
+
+def test_awp_counts_a_batch_once_and_needs_a_loss(digits, tmp_path):
+    settings = {"real": digits, "arch": "wrn-10-1", "steps": 1, "batch_size": 8, "average": 0}
+    settings |= {"attack_steps": 1, "validation_count": 2}
+    variances = []
+    for awp in (None, 1e-7):
+        proxygen.train(**settings, awp=awp, precision="float32", out=tmp_path / str(awp))
+        variances.append(dict(proxygen.load_classifier(tmp_path / str(awp)).named_buffers()))
+    torch.testing.assert_close(*variances, atol=1e-4, rtol=1e-3)
+    with pytest.raises(Refused, match="cannot wrap --method free"):
+        proxygen.train(**settings, awp=0.005, method="free", out=tmp_path / "free")
+
+
+@pytest.mark.parametrize(("progress", "steps"), [(0.01, 1), (0.3, 3), (0.9, 4)])
+def test_attack_steps_warm_up(progress, steps):
+    c = Case()
+    x = c.step(c.random_start(), EPS) if steps == 1 else c.pgd(steps=steps)
+    c.check(c.run("pgd", progress=progress, attack_warmup=0.5)[0], mean(c.ce(x)))
 
 
 def test_free_replays_and_carries_its_perturbation():
@@ -339,7 +393,7 @@ def test_l2_works_with_batchnorm_or_is_refused(name, tmp_path, digits, labellers
     settings = {"real": digits, "method": name, "norm": "l2", "arch": "wrn-10-1", "steps": 2}
     settings |= {"batch_size": 8, "validation_count": 4, "out": tmp_path}
     settings["frozen"] = labellers if name == "ensemble" else []
-    if name in ("sat", "yopo"):
+    if name in ("sat", "yopo", "nfgsm", "liet"):
         with pytest.raises(Refused, match="L∞ only"):
             proxygen.train(**settings)
     else:

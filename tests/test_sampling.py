@@ -258,19 +258,15 @@ def test_running_out_of_memory_halves_only_an_automatic_batch():
         Batcher(backend, 35, activations=1, rows=35).collect(work, np.arange(35))
 
 
-def test_a_fitted_conditional_generator_draws_its_classes(tmp_path, digits, labellers):
-    settings = {"data": digits, "width": 16, "batch_size": 32}
-    proxygen.fit_generator(**settings, steps=5, out=tmp_path / "first")
-    del settings["width"]
+@pytest.mark.parametrize("arch", ["unet", "patch"])
+def test_a_fitted_conditional_generator_draws_its_classes(arch, tmp_path, digits, labellers):
+    settings = {"data": digits, "batch_size": 32, "optimizer": "muon", "lr": 0.015, "dropout": 0}
+    proxygen.fit_generator(**settings, arch=arch, width=16, steps=5, out=tmp_path / "first")
     proxygen.fit_generator(
-        **settings,
-        init=tmp_path / "first",
-        conditional=True,
-        steps=350,
-        lr=0.006,
-        out=tmp_path / "g",
+        **settings, init=tmp_path / "first", conditional=True, steps=150, out=tmp_path / "g"
     )
-    assert DDPMPipeline.from_pretrained(tmp_path / "g").unet.config.num_class_embeds == 10
+    if arch == "unet":
+        assert DDPMPipeline.from_pretrained(tmp_path / "g").unet.config.num_class_embeds == 10
     proxygen.sample(model=tmp_path / "g", count=100, steps=8, out=tmp_path / "pool")
     pixels, labels = read_all(tmp_path / "pool")
     logits = proxygen.load_classifier(labellers[0])(

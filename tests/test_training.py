@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 import subprocess
@@ -26,7 +27,15 @@ from proxygen.store.classes import Classes
 from proxygen.store.reader import Reader
 from proxygen.store.records import Shape
 from proxygen.store.splits import Subset
-from proxygen.training.batches import Augmentation, BatchBuffers, Batches, Mixture, epoch_order
+from proxygen.training.batches import (
+    Augmentation,
+    BatchBuffers,
+    Batches,
+    ByRealShares,
+    Mixture,
+    epoch_order,
+)
+from proxygen.training.muon import Muon
 from proxygen.training.optimiser import Average, Recipe
 from proxygen.training.step import Step
 
@@ -125,6 +134,45 @@ def test_batches_are_exactly_mixed_at_any_world_size(digits, proxy):
         assert (part.real_rows >= 0).sum() in (2, 3)
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_synthetic_images_keep_the_real_class_shares(seed, tmp_path, caplog):
+    random, subsets = np.random.default_rng(seed), []
+    for name, shares in [("real", [0.5, 0.1, 0.3, 0.1]), ("pool", [0.03, 0.8, 0.17, 0])]:
+        labels = np.append(random.choice(4, 200, p=shares), 3)
+        np.savez(tmp_path / f"{name}.npz", image=np.zeros((201, 4, 4), "u1"), label=labels)
+        reader = Reader([open_images(str(tmp_path / f"{name}.npz"))])
+        subsets.append(Subset(reader, np.array([7, 200]), others=True))
+    real, pool = (each.first(len(each)).labels for each in subsets)
+    wanted = np.bincount(real)[:3]
+
+    rows = ByRealShares(*subsets, seed).rows(np.arange(9 * wanted.sum()))
+    assert "1 classes have no synthetic image" in caplog.text
+    for each_round in rows.reshape(9, -1):
+        assert np.array_equal(np.bincount(pool[each_round]), wanted)
+    uses = np.bincount(rows, minlength=len(pool))
+    assert all(np.ptp(uses[pool == label]) <= 1 for label in range(3))
+
+
+def test_muon_takes_the_steps_of_torchs_own_and_adamw_the_rest():
+    ours = torch.nn.Linear(24, 40)
+    theirs, settings = copy.deepcopy(ours), {"lr": 0.01, "weight_decay": 0.1}
+    optimizers = [
+        Muon([{"params": list(ours.parameters()), **settings}], 0.01, ours, torch.float32),
+        torch.optim.Muon([theirs.weight], momentum=0.9, adjust_lr_fn="match_rms_adamw", **settings),
+        torch.optim.AdamW([theirs.bias], betas=(0.9, 0.99), **settings),
+    ]
+    start = ours.weight.detach().clone()
+    for _ in range(3):
+        for mine, other in zip(ours.parameters(), theirs.parameters(), strict=True):
+            mine.grad = torch.randn_like(mine)
+            other.grad = mine.grad.clone()
+        for optimizer in optimizers:
+            optimizer.step()
+    # torch's works in bfloat16.
+    assert (ours.weight - theirs.weight).norm() < 0.03 * (theirs.weight - start).norm()
+    torch.testing.assert_close(ours.bias, theirs.bias)
+
+
 def test_each_pass_has_every_image_once():
     first, second = epoch_order(np.arange(200), 100, seed=0).reshape(2, 100)
     assert sorted(first) == sorted(second) == list(range(100)) and list(first) != list(second)
@@ -178,7 +226,7 @@ def interrupt(monkeypatch, step, **settings):
         proxygen.train(**settings)
 
 
-@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw", "muon"])
 def test_a_damaged_checkpoint_falls_back_to_the_one_before(
     optimizer, digits, tmp_path, monkeypatch
 ):

@@ -162,11 +162,13 @@ def _write_grid(pool: Path, out: Path) -> str:
 
 def keep_rate(step: Step) -> float | None:
     folder = Folder.find(step["out"])
-    if folder is None:
-        return None
+    tally = folder and tally_so_far(folder)
+    return tally.kept / tally.total if tally and tally.total else None
+
+
+def tally_so_far(folder: Folder) -> Tally:
     kept = Dataset.so_far(folder)
-    tally = Tally.recorded(kept.shards, kept.require_classes().count)
-    return tally.kept / tally.total if tally.total else None
+    return Tally.recorded(kept.shards, kept.require_classes().count)
 
 
 def planned_images(steps: dict[str, Step]) -> dict[str, int]:

@@ -1,19 +1,17 @@
-"""`run --plan` and `--budget`: a run's time and disk, and the sizes that fit a given time."""
+"""`run --plan`: a run's time and disk, at any steps and counts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from scipy.optimize import brentq
-
-from proxygen.errors import Refused
-from proxygen.pipeline.pilot import keep_rate
+from proxygen.pipeline.pilot import keep_rate, tally_so_far
 from proxygen.pipeline.processes import process_count
-from proxygen.pipeline.rehearsal import Rehearsal
-from proxygen.pipeline.steps import Step
+from proxygen.pipeline.rehearsal import Cost, Rehearsal
+from proxygen.pipeline.steps import SIZES, Choices, Step, with_choices
 from proxygen.progress import log, silenced
 from proxygen.settings.inference import Evaluate
 from proxygen.stages.status import status
@@ -22,25 +20,6 @@ from proxygen.store.folder import Folder
 from proxygen.tables import table
 
 _USUAL_KEEP_RATE = 0.75
-_TOLERANCE = 0.3  # of a plan's times
-
-
-@dataclass(frozen=True)
-class Claim:
-    """What the stages of one command ask of a budget."""
-
-    share: float  # of the time, all of them together
-    least: int
-    most: float  # as a multiple of their size without a budget
-
-
-_CLAIMS = {
-    "fit generator": Claim(0.22, least=100, most=6),
-    "fit classifier": Claim(0.03, least=100, most=1),
-    "sample": Claim(0.07, least=1000, most=10),
-    "train": Claim(0.28, least=100, most=5),
-    "evaluate": Claim(0.40, least=50, most=1),
-}
 
 
 @dataclass(frozen=True)
@@ -56,7 +35,7 @@ class Plan:
     bytes: int
     stages: dict[str, StagePlan]
     not_planned: list[str]
-    sizes: dict[str, int] = field(default_factory=dict)  # that a budget chose, by command
+    choices: Choices = field(default_factory=dict)  # of a budget
 
     def __str__(self) -> str:
         rows = [
@@ -67,6 +46,9 @@ class Plan:
             ]
         ]
         lines = [table(["stage", "steps or images", "time", "disk"], rows)]
+        for command, chosen in self.choices.items():
+            networks = [f"{key} {chosen[key]}" for key in chosen if key != SIZES[command]]
+            lines += [f"`{command}` gets {each}." for each in networks]
         if self.not_planned:
             lines.append(f"Not included: {', '.join(self.not_planned)}")
         return "\n".join(lines)
@@ -76,14 +58,23 @@ def as_time(seconds: float) -> str:
     return str(timedelta(seconds=round(seconds)))
 
 
+@contextmanager
+def planning(steps: Mapping[str, Step], processes: int | None) -> Iterator["Planner"]:
+    log.info("Timing a moment of each stage.")
+    with TemporaryDirectory() as scratch, silenced():
+        yield Planner(steps, processes, Rehearsal(steps, Path(scratch)).cost)
+
+
 class Planner:
-    def __init__(self, steps: Mapping[str, Step], processes: int | None) -> None:
-        self._steps = steps
-        log.info("Timing a moment of each stage.")
-        with TemporaryDirectory() as scratch, silenced():
-            rehearsal = Rehearsal(steps, Path(scratch))
-            costs = {name: rehearsal.cost(step) for name, step in steps.items()}
-        self._costs = {name: cost for name, cost in costs.items() if cost}
+    def __init__(
+        self,
+        steps: Mapping[str, Step],
+        processes: int | None,
+        rehearse: Callable[[Step], Cost | None],
+    ) -> None:
+        self.steps, self._rehearse = steps, rehearse
+        self.costs: dict[str, Cost] = {}
+        self._timed: dict[str, Step] = {}  # each stage as it was last rehearsed
         self._processes = {name: process_count(step, processes) for name, step in steps.items()}
         self._done = {name: _units_done(step) for name, step in steps.items()}
         self._keep_rates = {
@@ -92,19 +83,30 @@ class Planner:
             if step.command == "filter"
         }
 
+    def measure(self, networks: Choices) -> None:
+        """Time the stages with these networks, unless they have been already."""
+        changed: set[str] = set()
+        for name, step in self.steps.items():
+            step = with_choices(step, networks)
+            runs_a_changed_model = step.command != "train" and changed & set(step.needs)
+            if self._timed.get(name) != step or runs_a_changed_model:
+                self._timed[name] = step
+                changed.add(name)
+                if cost := self._rehearse(step):
+                    self.costs = self.costs | {name: cost}
+
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         """With these sizes, by command, for the stages that leave theirs open."""
-        stages = {name: self._stage(self._steps[name], sizes) for name in self._costs}
+        stages = {name: self._stage(self.steps[name], sizes) for name in self.costs}
         return Plan(
             sum(each.seconds for each in stages.values()),
             sum(each.bytes for each in stages.values()),
             stages,
-            [name for name in self._steps if name not in stages],
-            dict(sizes),
+            [name for name in self.steps if name not in stages],
         )
 
     def _stage(self, step: Step, sizes: Mapping[str, int]) -> StagePlan:
-        cost, size = self._costs[step.name], self._size(step, sizes)
+        cost, size = self.costs[step.name], self._size(step, sizes)
         left = max(0, size - self._done[step.name])
         seconds = cost.seconds_each * left
         if isinstance(step.settings, Evaluate):
@@ -115,66 +117,24 @@ class Planner:
 
     def _size(self, step: Step, sizes: Mapping[str, int]) -> int:
         """`label` and `filter` go through the whole of the pool before them."""
-        pool = step.command in ("label", "filter") and step.upstream(self._steps, "sample")
+        pool = step.command in ("label", "filter") and step.upstream(self.steps, "sample")
         if pool:
             return self._size(pool, sizes)
-        size = self._costs[step.name].size
+        size = self.costs[step.name].size
         if step.size_is_open and step.command in sizes:
             chosen = sizes[step.command]
             size = min(size, chosen) if step.command == "evaluate" else chosen
         wanted = [
             math.ceil(each.kept / self._keep_rates[name])
-            for name, each in self._steps.items()
-            if each.kept and each.upstream(self._steps, "sample") is step
+            for name, each in self.steps.items()
+            if each.kept and each.upstream(self.steps, "sample") is step
         ]
         return max([size, *wanted])
-
-    def within(self, seconds: float) -> Plan:
-        """Each command gets its share of the time. What one cannot use goes to the others."""
-        open_steps = [each for each in self._steps.values() if each.size_is_open]
-        most = {
-            command: round(claim.most * max(sizes))
-            for command, claim in _CLAIMS.items()
-            if (sizes := [self._costs[it.name].size for it in open_steps if it.command == command])
-        }
-        least = {command: min(_CLAIMS[command].least, most[command]) for command in most}
-        shortest, longest = self.plan(least), self.plan(most)
-        if shortest.seconds > seconds * (1 + _TOLERANCE):
-            raise Refused(
-                f"This run needs at least {as_time(shortest.seconds)} more here. Raise --budget, "
-                "or with --set choose smaller networks, steps or counts."
-            )
-        if not shortest.seconds < seconds < longest.seconds:
-            return shortest if shortest.seconds >= seconds else longest
-
-        def size_for(command: str, time: float) -> int:
-            def excess(size: float) -> float:
-                return self.plan(least | {command: round(size)}).seconds - shortest.seconds - time
-
-            if excess(most[command]) <= 0:
-                return most[command]
-            return round(brentq(excess, least[command], most[command], xtol=0.5))
-
-        def sizes_at(scale: float) -> dict[str, int]:
-            return {each: size_for(each, scale * _CLAIMS[each].share) for each in most}
-
-        top = longest.seconds / min(claim.share for claim in _CLAIMS.values())
-        scale = brentq(lambda each: self.plan(sizes_at(each)).seconds - seconds, 0, top, xtol=0.1)
-        return self.plan(
-            {
-                command: size if size == most[command] else _two_digits(size)
-                for command, size in sizes_at(scale).items()
-            }
-        )
 
 
 def _units_done(step: Step) -> int:
     if not (folder := Folder.find(step["out"])) or step.command == "import":
         return 0
-    # A filter's rows are only those that it kept.
-    return 0 if folder.stage == "filter" else status(dir=step["out"]).count
-
-
-def _two_digits(size: int) -> int:
-    unit = 10 ** max(0, len(str(size)) - 2)
-    return int(size // unit * unit)
+    if folder.stage == "filter":  # its rows are only those that it kept
+        return tally_so_far(folder).total
+    return status(dir=step["out"]).count

@@ -6,11 +6,13 @@ stand-in in a scratch folder, for the stages that read it.
 
 import itertools
 import math
+import re
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
@@ -36,7 +38,7 @@ from proxygen.sources.loader import open_images
 from proxygen.stages import evaluate, fit_classifier, fit_generator, label, sample, train
 from proxygen.store.folder import Folder
 from proxygen.store.reader import Reader
-from proxygen.store.records import Layout
+from proxygen.store.records import Layout, Shape
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Mixture
 from proxygen.training.classifier import VALIDATION_ATTACK_STEPS, ClassifierJob
@@ -72,6 +74,7 @@ class Cost:
     bytes_each: float = 0.0
     # For `quick`, whose costly attacks see a sample only: their time for each image.
     sampled_seconds: float = 0.0
+    learns_from: tuple[Shape, int] | None = None  # a training's real images, and their number
 
     def compiled(self, backend: Backend) -> "Cost":
         if not backend.compiled:
@@ -93,7 +96,9 @@ class Rehearsal:
             return Cost()
         started = as_started(step.settings, step.values)
         inputs = {key: self._stood_in(each, step) for key, each in vars(started).items()}
-        settings = replace(started, **inputs | {"out": self._scratch / step.name})
+        # A stage can be rehearsed again, with other settings.
+        out = Path(mkdtemp(dir=self._scratch), step.name)
+        settings = replace(started, **inputs | {"out": out})
         rehearse: dict[str, Callable[[Step, Any], Cost]] = {
             **dict.fromkeys(_SET_UPS, self._training),
             **{"import": self._import, "sample": self._sample, "label": self._label},
@@ -101,11 +106,11 @@ class Rehearsal:
         }
         if step.command not in rehearse:
             return None
-        self._stand_ins[step["out"]] = str(self._scratch / step.name)
+        self._stand_ins[step["out"]] = str(out)
         try:
             return rehearse[step.command](step, settings)
         except Refused as refusal:
-            message = str(refusal).replace(str(self._scratch), str(step["out"].parent))
+            message = re.sub(f"{re.escape(str(self._scratch))}/[^/]+/", "", str(refusal))
             raise Refused(f"In [{step.name}]: {message}") from None
 
     def _stood_in(self, value: object, step: Step) -> object:
@@ -148,7 +153,10 @@ class Rehearsal:
         seconds, validating, size = self._timings[key]
         total = full.steps * full.batch_size * setup.job.activations
         backend = Backend.choose(settings, half=torch.bfloat16, activations=total)
-        return Cost(fixed + validating, seconds, full.steps, size).compiled(backend)
+        real = setup.images.train.reader.shape, len(setup.images.train)
+        return Cost(fixed + validating, seconds, full.steps, size, learns_from=real).compiled(
+            backend
+        )
 
     def _filters(self) -> list[Path]:
         return [each["out"] for each in self._steps.values() if each.command == "filter"]

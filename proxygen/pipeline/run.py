@@ -73,8 +73,6 @@ class Ran:
 
 @stage(Run)
 def run(settings: Run) -> "Ran | Projection | Plan":
-    if settings.plan:
-        return _plan(settings)
     overrides = settings.set or {}
     changes = {key[1:]: overrides[key] for key in overrides if key.startswith(_THIS_STAGE)}
     others = {key: overrides[key] for key in overrides if not key.startswith(_THIS_STAGE)}
@@ -86,8 +84,11 @@ def run(settings: Run) -> "Ran | Projection | Plan":
         raise Refused(
             "`run` starts a process for each GPU itself. Leave out torchrun, or give --only."
         )
-    if seconds := _budget_to_choose(settings):
-        sweep = _sized_to(seconds, settings, sweep)
+    deadline = _deadline(settings)
+    if settings.plan:
+        return _plan(settings, sweep, deadline)
+    if deadline:
+        sweep = _within_budget(settings, sweep, deadline)
         steps = sweep.steps
     folder, runner = sweep.claim(), Runner(settings, sweep)
     if settings.only:
@@ -145,24 +146,29 @@ def _imports(sweep: Sweep) -> list[Step]:
     return [step for step in sweep.steps.values() if step.command == "import" and not step.needs]
 
 
-def _plan(settings: Run) -> "Plan":
-    from proxygen.pipeline.plan import Planner  # it loads torch
+def _plan(settings: Run, sweep: Sweep, deadline: float | None) -> "Plan":
+    # These load torch, which the command line starts without.
+    from proxygen.pipeline.budget import plan_within
+    from proxygen.pipeline.plan import planning
 
-    sweep, seconds, start = read_sweep(settings), _budget_to_choose(settings), time.monotonic()
-    planner = Planner(sweep.steps, settings.processes)
-    plan = planner.within(seconds - (time.monotonic() - start)) if seconds else planner.plan({})
+    with planning(sweep.steps, settings.processes) as planner:
+        if deadline:
+            plan = plan_within(planner, lambda: deadline - time.monotonic())
+        else:
+            planner.measure({})
+            plan = planner.plan({})
     require_space(settings.out, plan.bytes)
     return plan
 
 
-def _budget_to_choose(settings: Run) -> float | None:
-    """Its seconds, unless there is none or the run has made its choices already."""
+def _deadline(settings: Run) -> float | None:
+    """When the budget ends, unless there is none or the run has made its choices already."""
     started = Folder.find(settings.out)
     if started:
         started.refuse_other_settings("run", {})
     seconds = settings.budget.total_seconds() if settings.budget else None
     if not (started and BUDGET in started.facts):
-        return seconds
+        return seconds and time.monotonic() + seconds
     if seconds not in (None, saved := started.facts[BUDGET]["seconds"]):
         raise Refused(
             f"{settings.out} was sized for --budget {saved:g}s. Give that, none, or another --out."
@@ -170,19 +176,16 @@ def _budget_to_choose(settings: Run) -> float | None:
     return None
 
 
-def _sized_to(seconds: float, settings: Run, sweep: Sweep) -> Sweep:
+def _within_budget(settings: Run, sweep: Sweep, deadline: float) -> Sweep:
     """Choose the open sizes and record them, for every later process on any machine."""
-    start = time.monotonic()
-    from proxygen.pipeline.plan import Planner  # it loads torch
-
+    assert settings.budget
     sweep.claim()
     for step in _imports(sweep):
         with offering(sweep.donors(step)):
             step.run()
-    plan = Planner(sweep.steps, settings.processes).within(seconds - (time.monotonic() - start))
-    require_space(settings.out, plan.bytes)
+    plan = _plan(settings, sweep, deadline)
     log.info(str(plan))
-    sweep.claim(**{BUDGET: {"seconds": seconds, "sizes": plan.sizes}})
+    sweep.claim(**{BUDGET: {"seconds": settings.budget.total_seconds(), "choices": plan.choices}})
     return read_sweep(settings)
 
 

@@ -33,6 +33,8 @@ SIZES = {
 BUDGET = "budget"
 _POOL_SIZE = 20_000  # unless a table or a budget gives one
 
+Choices = Mapping[str, Mapping[str, Any]]  # of a budget: settings, by command
+
 
 @dataclass(frozen=True)
 class Step:
@@ -75,7 +77,7 @@ def read_pipeline(
     Without `as_started`, nothing is taken from folders that were begun.
     """
     source, document = settings.pipeline, read_document(settings)
-    tables, sizes = document.tables, saved_sizes(settings.out)
+    tables, choices = document.tables, _saved_choices(settings.out)
     resources, steps = tables.pop("resources"), dict[str, Step]()
     paths = {name: settings.out / (folders or {}).get(name, name) for name in tables}
     for name in tables:
@@ -96,7 +98,7 @@ def read_pipeline(
             ours = table.keys() - overridden.keys()
             started = started_values(step.settings, ours)
             steps[name], tables[name] = steps[name].changed(**started), tables[name] | started
-        steps[name] = sized(steps[name], sizes)
+        steps[name] = with_choices(steps[name], choices)
     # A generator that an override has replaced everywhere would be fitted for nothing.
     read = {name for step in steps.values() for name in step.needs}
     for name in {each for each in steps if steps[each].command == "fit generator"} - read:
@@ -112,19 +114,18 @@ def read_pipeline(
     }
 
 
-def saved_sizes(out: Path) -> dict[str, int]:
-    """What a run's budget chose, by command."""
+def _saved_choices(out: Path) -> Choices:
     folder = Folder.find(out)
-    return dict(folder.facts[BUDGET]["sizes"]) if folder and BUDGET in folder.facts else {}
+    return dict(folder.facts[BUDGET]["choices"]) if folder and BUDGET in folder.facts else {}
 
 
-def sized(step: Step, sizes: Mapping[str, int]) -> Step:
-    """A training that has begun keeps its steps, and so does a baseline that follows one."""
+def with_choices(step: Step, choices: Choices) -> Step:
+    """A training that has begun stays as it is, and so does a baseline that follows one."""
     if SIZES.get(step.command) == "steps" and ("steps" in step.values or Folder.find(step["out"])):
         return replace(step, size_is_open=False)
-    if step.size_is_open and step.command in sizes:
-        return step.changed(**{SIZES[step.command]: sizes[step.command]})
-    return step
+    chosen = choices.get(step.command, {}) if step.size_is_open else {}
+    own = {key for key in ("arch", "width") if key in step.values or "init" in step.values}
+    return step.changed(**{key: chosen[key] for key in chosen.keys() - own})
 
 
 def _apart_from_other_labellers(step: Step, steps: dict[str, Step]) -> Step:

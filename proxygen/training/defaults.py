@@ -20,6 +20,7 @@ from proxygen.training.symmetry import Probe
 Declared = TypeVar("Declared", bound=ClassifierTraining)
 Trainer = TypeVar("Trainer", bound=Training)
 
+NETWORKS, WIDTHS = ("tiny", "small", "resnet9", "resnet18"), (32, 64, 128)
 _MIN_STEPS = 300
 _RATE_AND_DECAY = {"adamw": (0.003, 0.01), "muon": (0.012, 0.1)}
 _SHIFTS = (8, 14)  # the parts of a side to try, from the largest
@@ -32,6 +33,17 @@ LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
 def _is_tiny(shape: Shape) -> bool:
     """Such images are usually symbols, which a shift or a mirror would change."""
     return max(shape[1:]) <= 16
+
+
+def networks_for(shape: Shape, count: int) -> list[str]:
+    """The default for so many images, after the cheaper ones that a budget may choose."""
+    rungs = 2 if _is_tiny(shape) or count < 1_000 else 3 if count < 10_000 else 4
+    return list(NETWORKS[:rungs])
+
+
+def widths_for(shape: Shape, count: int) -> list[int]:
+    """The same for a generator."""
+    return list(WIDTHS[: 1 if _is_tiny(shape) or count < 5_000 else 2 if count < 20_000 else 3])
 
 
 def with_classifier_defaults(
@@ -50,12 +62,8 @@ def with_classifier_defaults(
     if init is not None:
         settings = _with_fine_tuning_defaults(settings, count, method, epochs, init)
     settings = settings.with_defaults(**method.recipe).with_defaults(
-        arch="small"
-        if _is_tiny(shape) or count < 1_000
-        else "resnet18"
-        if count >= 10_000
-        else "resnet9",
-        batch_size=256 if count >= 10_000 else 128,
+        arch=networks_for(shape, count)[-1],
+        batch_size=256 if count >= 10_000 else 64 if settings.optimizer == "muon" else 128,
     )
     probe = Probe(data.train)
     if settings.crop is None:
@@ -146,11 +154,13 @@ def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenera
     count, tiny = len(data.train), _is_tiny(data.dataset.shape)
     if settings.arch == "patch":
         settings = settings.with_defaults(
-            width=32, batch_size=32, optimizer="muon", schedule="linear", dropout=0.0
+            batch_size=32 if count < 20_000 else None,
+            optimizer="muon",
+            schedule="linear",
+            dropout=0.0,
         )
-    width = 32 if tiny or count < 5_000 else 64 if count < 20_000 else 128
     settings = settings.with_defaults(
-        width=None if settings.init else width,
+        width=None if settings.init else widths_for(data.dataset.shape, count)[-1],
         batch_size=64 if count < 5_000 else 128,
         optimizer="adamw",
         weight_decay=0.0,

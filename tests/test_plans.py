@@ -1,0 +1,188 @@
+"""`run --plan` and `--budget`. No test depends on a clock: where times matter, they are given."""
+
+import json
+from datetime import timedelta
+
+import pytest
+import torch
+from support import Command
+
+import proxygen
+from proxygen.attacks.threat import Threat
+from proxygen.errors import Refused
+from proxygen.evaluation.suites import autoattack_suite
+from proxygen.pipeline import rehearsal, stopwatch
+from proxygen.pipeline.budget import plan_within
+from proxygen.pipeline.plan import Planner
+from proxygen.pipeline.rehearsal import Cost, Rehearsal
+from proxygen.pipeline.steps import read_pipeline
+from proxygen.settings.pipelines import Run
+from proxygen.store.folder import Folder
+from proxygen.store.records import Shape
+
+SHORT = ["data=digits", "fit_generator.steps=10", "fit_classifier.steps=30", "sample.count=300"]
+SHORT += ["evaluate.attack=fgsm", "train.arch=tiny", "train.validation_count=8", "sample.steps=2"]
+
+
+@pytest.fixture(autouse=True)
+def briefly(monkeypatch):
+    monkeypatch.setattr(rehearsal, "_TRAINING_SECONDS", 0)
+    monkeypatch.setattr(stopwatch, "_ENOUGH_SECONDS", 0)
+
+
+def test_a_plan_writes_nothing_and_tells_the_disk(tmp_path):
+    settings = {"pipeline": "folder", "set": [*SHORT, "train.steps=5"], "out": tmp_path / "run"}
+    plan = proxygen.run(**settings, plan=True)
+    assert not (tmp_path / "run").exists() and not plan.not_planned
+    assert plan.seconds == pytest.approx(sum(each.seconds for each in plan.stages.values()))
+    assert all(each.seconds > 0 for each in plan.stages.values())
+
+    ran = proxygen.run(**settings)
+    for name in ("real", "generator", "labeller-a", "samples", "proxy", "model"):
+        size = sum(it.stat().st_size for it in (tmp_path / "run" / name).rglob("*") if it.is_file())
+        assert plan.stages[name].bytes == pytest.approx(size, rel=0.15), name
+    assert proxygen.run(**settings, plan=True).seconds == 0
+
+    scores = {name: ran.stages[name].best["robust_accuracy"] for name in ("baseline", "model")}
+    assert ran.better_model == max(scores, key=scores.get)
+
+
+@pytest.mark.parametrize(
+    ("setting", "words"),
+    [
+        ("baseline.arch=resnet19", r"In \[baseline\]: --arch must be"),
+        ("model.option.beta=2", "has no options"),
+        ("model.batch_size=31", "cannot be half synthetic"),
+        ("samples.steps=2000", "noise levels"),
+        ("labels.copies=false", "no distances for --drop-copies"),
+        ("baseline-test.norm=l2", "^In .baseline-test.: baseline was not trained for an l2"),
+    ],
+)
+def test_a_plan_refuses_what_a_late_stage_would(setting, words, digits, tmp_path):
+    with pytest.raises(Refused, match=words):
+        proxygen.run(pipeline="folder", set=[*SHORT, setting], out=tmp_path / "run", plan=True)
+    assert not (tmp_path / "run").exists()
+
+
+def test_the_attacks_take_the_passes_that_a_plan_counts(monkeypatch):
+    monkeypatch.setattr(stopwatch, "_ENOUGH_SECONDS", float("inf"))
+    timer, layer = stopwatch.AttackTimer(), torch.nn.Linear(16, 4).requires_grad_(False)
+    network = timer.unbreakable(lambda images: layer(images.flatten(1)))
+    suite = autoattack_suite(network, Threat("linf", 0.1), classes=4, seed=0)
+    for name, attack in suite.attacks.items():
+        timer.seconds_a_pass(attack, torch.rand(1, 1, 4, 4))
+        assert len(timer._calls) == pytest.approx(suite.passes[name], rel=0.05), name
+
+
+def given_cost(step):
+    """Seconds for each step or image, on a machine of the tests' own."""
+    network = {"tiny": 1, "small": 3, "resnet9": 12}.get(step.values.get("arch"), 1)
+    each, size = {
+        "fit generator": (0.03, 4000),
+        "fit classifier": (0.01, 1000),
+        "sample": (0.001, int(step.values.get("count", 0))),
+        "label": (0.0002, 0),
+        "train": (0.04 * network, int(step.values.get("steps", 5000))),
+        "evaluate": (0.3, 1000),
+    }.get(step.command, (0, 0))
+    return Cost(1, each, size, learns_from=(Shape(1, 28, 28), 1800))
+
+
+def planned(seconds, *overrides):
+    steps = read_pipeline(Run(pipeline="folder", out="nowhere", set=["data=x", *overrides]))
+    return plan_within(Planner(steps, None, given_cost), lambda: seconds)
+
+
+def test_a_budget_is_filled_and_more_time_buys_larger_networks():
+    plans = [planned(seconds) for seconds in (120, 900, 3600, 8000)]
+    for plan, seconds in zip(plans, (120, 900, 3600, 8000), strict=True):
+        assert 0.92 * seconds < plan.seconds <= seconds + 1
+        assert plan.stages["model"] == plan.stages["baseline"]
+    assert [it.choices["train"]["arch"] for it in plans] == ["tiny", "tiny", "small", "resnet9"]
+    assert plans[0].stages["model-test"].size < plans[2].stages["model-test"].size == 1000
+    assert planned(10**6).seconds < 10**5
+
+
+def test_a_budget_leaves_what_is_given_and_refuses_what_cannot_fit():
+    plan = planned(900, "model.steps=700", "samples.count=1234")
+    assert (plan.stages["baseline"].size, plan.stages["labels"].size) == (700, 1234)
+    assert not {"train", "sample"} & set(plan.choices)
+    assert planned(900, "model.arch=resnet9").choices["train"].keys() == {"steps"}
+    with pytest.raises(Refused, match="needs at least 0:2"):
+        planned(900, "model.steps=15000", "model.arch=tiny")
+
+
+def test_a_run_keeps_its_budgets_choices_on_any_machine(tmp_path, monkeypatch):
+    given = [each for each in SHORT if not each.startswith(("train.arch", "sample.count"))]
+    settings = {"pipeline": "folder", "set": [*given, "train.attack_steps=1", "train.batch_size=4"]}
+    with monkeypatch.context() as patch:
+        patch.setattr(Rehearsal, "cost", lambda _, step: given_cost(step))
+        proxygen.run(**settings, budget="200s", only="real", out=tmp_path)
+    chosen = Folder.open(tmp_path).facts["budget"]["choices"]
+
+    monkeypatch.delattr(Rehearsal, "cost")
+    for stage, budget in [("generator", timedelta(seconds=200)), ("baseline", None)]:
+        proxygen.run(**settings, budget=budget, only=stage, out=tmp_path)
+    trained = Folder.open(tmp_path / "baseline").fingerprint
+    assert {key: trained[key] for key in ("steps", "arch")} == chosen["train"]
+    steps = read_pipeline(Run(**settings, out=tmp_path))
+    assert steps["samples"]["count"] == chosen["sample"]["count"]
+    assert steps["model"]["steps"] == trained["steps"]
+    with pytest.raises(Refused, match="was sized for --budget 200s"):
+        proxygen.run(**settings, budget="1h", out=tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("typed", "seconds"), [("90s", 90), ("15m", 900), ("1.5H", 5400), (" 1h 30min", 5400)]
+)
+def test_a_budget_as_typed(typed, seconds):
+    assert Run(pipeline="digits", out="o", budget=typed).budget.total_seconds() == seconds
+
+
+@pytest.mark.parametrize("typed", ["15", "0m", "-1h", "1:30", "1,5h", "15ms"])
+def test_an_unclear_budget_is_refused(typed):
+    with pytest.raises(Refused, match="a time such as"):
+        Run(pipeline="digits", out="o", budget=typed)
+
+
+def test_a_plan_as_json(labellers, digits, tmp_path):
+    (tmp_path / "p.toml").write_text(
+        f"[c]\ncommand = 'certify'\nmodel = '{labellers[0]}'\ndata = '{digits}'\nsigma = 0.1\n"
+        f"draws = 50\n[a]\ncommand = 'assess'\nproxy = '{digits}'\nreal = '{digits}'"
+    )
+    arguments = ["run", tmp_path / "p.toml", "--plan", "--json", "--out", tmp_path / "run"]
+    command = Command(tmp_path / "log", *arguments)
+    assert command.wait() == 0, command.err
+    plan = json.loads(command.out)
+    assert plan["seconds"] == plan["stages"]["c"]["seconds"] > 0 and plan["bytes"] > 0
+    assert plan["not_planned"] == ["a"]
+
+
+def test_a_run_names_the_baseline_if_the_proxy_does_harm(digits, tmp_path):
+    images, labels = zip(*proxygen.open_dataset(digits, "train"), strict=True)
+    wrong = torch.utils.data.TensorDataset(torch.stack(images), (torch.tensor(labels) + 1) % 10)
+    proxygen.import_data(source=wrong, out=tmp_path / "wrong")
+    (tmp_path / "p.toml").write_text(f"""
+        eps = 0.05
+        [model]
+        command = 'train'
+        real = '{digits}'
+        synthetic = ['{tmp_path}/wrong']
+        gamma = 0.1
+        steps = 30
+        attack_steps = 1
+        [baseline]
+        like = 'model'
+        synthetic = []
+        [model-test]
+        command = 'evaluate'
+        model = '$model'
+        data = '{digits}'
+        attack = 'fgsm'
+        [baseline-test]
+        like = 'model-test'
+        model = '$baseline'
+    """)
+    ran = proxygen.run(pipeline=tmp_path / "p.toml", out=tmp_path / "run")
+    assert ran.better_model == "baseline" and ran.comparison[0]["eps"] == 0.05
+    assert str(ran).endswith(f"Use {tmp_path}/run/baseline.")
