@@ -29,7 +29,7 @@ from proxygen.evaluation.suites import autoattack_suite
 from proxygen.pipeline.steps import read_pipeline
 from proxygen.settings.pipelines import Run
 from proxygen.settings.training import FitClassifier
-from proxygen.sources.loader import open_images
+from proxygen.sources.loader import open_real
 from proxygen.store.folder import Folder
 
 NET = """
@@ -161,7 +161,7 @@ def test_a_graph_runs_only_arithmetic(name):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_it_gets_the_fast_path_with_the_same_logits(compiled, digits):
     settings = FitClassifier(data=digits, arch=own(), out="m")
-    model = initial_classifier(settings, open_images(str(digits)), None, None)
+    model = initial_classifier(settings, open_real(str(digits)), None, None)
     # The second convolution also feeds the shortcut.
     assert model.foldable == [("network.stem", "network.norm")]
     assert model.accepts_channels_last and model.views_copy

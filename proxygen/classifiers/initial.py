@@ -36,6 +36,7 @@ from proxygen.store.cache import local_copy
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
 from proxygen.store.ledger import Ledger
+from proxygen.store.splits import RealData, Subset
 
 Declared = TypeVar("Declared", bound=ClassifierTraining)
 
@@ -80,9 +81,10 @@ def with_init(
 
 
 def initial_classifier(
-    settings: ClassifierTraining, dataset: Dataset, threat: Threat | None, init: Classifier | None
+    settings: ClassifierTraining, data: RealData, threat: Threat | None, init: Classifier | None
 ) -> Classifier:
     """`init` is used up."""
+    dataset = data.dataset
     shape, classes = dataset.shape, dataset.require_classes()
     with first_weights(settings.seed):
         if init:
@@ -91,11 +93,16 @@ def initial_classifier(
             model = _outside(_own_network(settings.arch, dataset), dataset, threat)
         else:
             assert settings.arch
-            model = new_classifier(settings.arch, shape, classes, threat)
+            mean = _mean_pixel(data.train) if settings.centre else None
+            model = new_classifier(settings.arch, shape, classes, threat, mean=mean)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d) and settings.batchnorm_momentum:
             layer.momentum = settings.batchnorm_momentum
     return model
+
+
+def _mean_pixel(images: Subset) -> float:
+    return round(float(images.drawn(256, key=0).pixels.mean()) / 255, 2)
 
 
 def _own_network(arch: str, dataset: Dataset) -> Classifier:

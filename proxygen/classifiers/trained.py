@@ -34,6 +34,8 @@ def new_classifier(
     classes: Classes,
     threat: Threat | None,
     preprocessing: Preprocessing | None = None,
+    *,
+    mean: float | None = None,
 ) -> Classifier:
     """One of the networks that have a name."""
     # Three means make grey images colour.
@@ -43,7 +45,7 @@ def new_classifier(
     network, size = architectures.build(arch, inputs, classes.count), None
     if network is None:
         network, size = _timm_network(arch.removeprefix("timm:"), inputs, classes.count)
-    preprocessing = preprocessing or Preprocessing([_MEAN], [_STD], size)
+    preprocessing = preprocessing or Preprocessing([_MEAN if mean is None else mean], [_STD], size)
     return described(network, preprocessing, arch, shape, classes, threat)
 
 

@@ -130,6 +130,11 @@ class ClassifierTraining(Training):
         at_least=0,
         group="Images",
     )
+    centre: bool | None = setting(
+        "Have a new built-in network subtract the images' own mean, and not 0.5.",
+        default=None,
+        group="Network",
+    )
     batchnorm_momentum: float | None = setting(
         "The share of BatchNorm's statistics that each batch gives. Default: 0.1.",
         default=None,
@@ -142,6 +147,12 @@ class ClassifierTraining(Training):
     )
     validate_every: int | None = setting(
         "Steps between validations.", default=None, at_least=1, group="Checkpoints"
+    )
+    best_margin: float | None = setting(
+        "Keep later weights that are within this many standard errors of the best. Default: 0.",
+        default=None,
+        at_least=0,
+        group="Checkpoints",
     )
     validation_count: int = setting(
         "The most held-out images that a validation uses.",

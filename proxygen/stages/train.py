@@ -53,7 +53,7 @@ def set_up(settings: Train) -> Setup | Trained:
         settings, data.dataset.shape, method, init.model.threat if init.model else None
     )
     threat = settings.build(Threat)
-    model = initial_classifier(settings, data.dataset, threat, init.model)
+    model = initial_classifier(settings, data, threat, init.model)
 
     # What the folder records, by which a later call knows it for the same run.
     assert settings.batch_size

@@ -1,5 +1,6 @@
 """Training a classifier with a method, and choosing its best weights on held-out images."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
@@ -52,6 +53,7 @@ class ClassifierJob(Job):
         passes = passes_a_step(method, learner.full_attack_steps)
         self.activations = passes * learner.model.activations(learner.shape)
         self._validation = images.validation.first(settings.validation_count)
+        self._standard_errors = settings.best_margin or 0
         learner.real_count = len(images.train)
         method.start(learner)
 
@@ -82,6 +84,9 @@ class ClassifierJob(Job):
             row["lost_classes"] = lost
         return row
 
+    def margin(self, best: float) -> float:
+        return self._standard_errors * math.sqrt(best * (1 - best) / len(self._validation.pixels))
+
     def _judge(self, model: nn.Module, numbers: Integers) -> tuple[Integers, np.ndarray]:
         pixels, labels = self._validation.select(numbers)
         assert labels is not None
@@ -110,7 +115,7 @@ def set_up_classifier(
     settings = with_classifier_defaults(
         settings, data, method, epochs=LABELLER_EPOCHS, init=init.model
     )
-    model = initial_classifier(settings, data.dataset, threat, init.model)
+    model = initial_classifier(settings, data, threat, init.model)
     fingerprint = settings.fingerprint(
         data=data.digest, arch=model.arch, init=init.digest, **(asdict(threat) if threat else {})
     )

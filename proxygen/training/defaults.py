@@ -23,6 +23,7 @@ Trainer = TypeVar("Trainer", bound=Training)
 NETWORKS, WIDTHS = ("tiny", "small", "resnet9", "resnet18"), (32, 64, 128)
 _MIN_STEPS = 300
 _RATE_AND_DECAY = {"adamw": (0.003, 0.01), "muon": (0.012, 0.1)}
+_MUON_COLOUR_RATE = 0.005
 _SHIFTS = (8, 14)  # the parts of a side to try, from the largest
 _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
@@ -78,6 +79,8 @@ def with_classifier_defaults(
     )
     assert settings.steps and settings.batch_size and settings.optimizer
     lr, weight_decay = _RATE_AND_DECAY.get(settings.optimizer, (0.1, 5e-4))
+    if settings.optimizer == "muon" and shape.channels > 1:
+        lr = _MUON_COLOUR_RATE
     # About 20 validations, but never more than a tenth of the work.
     validation = min(settings.validation_count, len(data.validation))
     return settings.with_defaults(

@@ -230,9 +230,12 @@ class Loop:
     def _best_row(self) -> dict[str, Any] | None:
         """Of equals, the latest. One answer to everything is robust, and never the best."""
         validated = [row for row in reversed(self.state.history) if self.job.score in row]
-        return max(
-            validated, key=lambda row: ("at_chance" not in row, row[self.job.score]), default=None
+        rows, score = (
+            [row for row in validated if "at_chance" not in row] or validated,
+            self.job.score,
         )
+        best = max((row[score] for row in rows), default=0)
+        return next((row for row in rows if row[score] >= best - self.job.margin(best)), None)
 
     def _save(self) -> None:
         if not self.state.is_finite():

@@ -46,6 +46,10 @@ class Job(ABC):
     def validate(self, model: nn.Module, ranks: Ranks) -> dict[str, Any]:
         return {}
 
+    def margin(self, best: float) -> float:
+        """How far under the best score later weights may be, and still be kept."""
+        return 0.0
+
     @abstractmethod
     def to_files(self, best: Weights, last: Weights) -> dict[str, bytes]: ...
 
