@@ -2,6 +2,7 @@
 
 import ctypes
 import hashlib
+import math
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -83,6 +84,13 @@ def fastest_dtype(device: torch.device, half: torch.dtype = torch.bfloat16) -> t
     return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else torch.float32
 
 
+def activations_to_compile(settings: Accelerated, device: torch.device) -> float:
+    """A job with at least these many is compiled."""
+    if settings.compile is None:
+        return _ACTIVATIONS_WORTH_COMPILING[device.type]
+    return 0 if settings.compile else math.inf
+
+
 @dataclass(frozen=True)
 class Backend:
     device: torch.device
@@ -97,9 +105,7 @@ class Backend:
             torch.backends.cudnn.benchmark = True
         asked = settings.precision
         dtype = getattr(torch, asked) if asked else fastest_dtype(device, half)
-        compiled = settings.compile
-        if compiled is None:
-            compiled = activations >= _ACTIVATIONS_WORTH_COMPILING[device.type]
+        compiled = activations >= activations_to_compile(settings, device)
         return cls(device, dtype, compiled and _can_compile(device))
 
     def __str__(self) -> str:

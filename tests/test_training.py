@@ -35,6 +35,7 @@ from proxygen.training.batches import (
     Mixture,
     epoch_order,
 )
+from proxygen.training.classifier import ClassifierJob
 from proxygen.training.muon import Muon
 from proxygen.training.optimiser import Average, Recipe
 from proxygen.training.step import Step
@@ -151,6 +152,18 @@ def test_synthetic_images_keep_the_real_class_shares(seed, tmp_path, caplog):
         assert np.array_equal(np.bincount(pool[each_round]), wanted)
     uses = np.bincount(rows, minlength=len(pool))
     assert all(np.ptp(uses[pool == label]) <= 1 for label in range(3))
+
+
+@pytest.mark.parametrize(("margin", "step"), [(None, 2), (1, 3), (9, 4)])
+def test_later_weights_are_kept_within_the_margin(margin, step, digits, tmp_path, monkeypatch):
+    scores = iter([0.5, 0.8, 0.77, 0.75])  # a standard error is 0.04
+    monkeypatch.setattr(ClassifierJob, "validate", lambda *_: {"clean_accuracy": next(scores)})
+    settings = {"data": digits, "steps": 4, "validate_every": 1, "validation_count": 100}
+    result = proxygen.fit_classifier(**settings, best_margin=margin, centre=True, out=tmp_path)
+    weights = [(tmp_path / f"{name}.safetensors").read_bytes() for name in ("model", "last")]
+    assert result.best["step"] == step and (weights[0] == weights[1]) == (step == 4)
+    mean = read_all(digits / "train")[0].mean() / 255
+    assert float(proxygen.load_classifier(tmp_path).mean) == pytest.approx(mean, abs=0.015)
 
 
 def test_muon_takes_the_steps_of_torchs_own_and_adamw_the_rest():

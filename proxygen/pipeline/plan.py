@@ -15,17 +15,20 @@ from proxygen.pipeline.steps import SIZES, Choices, Step, with_choices
 from proxygen.progress import log, silenced
 from proxygen.settings.inference import Evaluate
 from proxygen.stages.status import status
-from proxygen.store.files import gigabytes
 from proxygen.store.folder import Folder
 from proxygen.tables import table
 
 _USUAL_KEEP_RATE = 0.75
+# A plan has no time to compile. These are about what that costs and saves on a CPU.
+_COMPILING_SECONDS, _COMPILED_SHARE = 60, 0.87
 
 
 @dataclass(frozen=True)
 class StagePlan:
-    seconds: float  # that are left
-    bytes: int  # when it is finished, unless it is already
+    """What is left of it."""
+
+    seconds: float
+    bytes: int
     size: int  # steps or images
 
 
@@ -39,7 +42,7 @@ class Plan:
 
     def __str__(self) -> str:
         rows = [
-            [name, each.size or "", as_time(each.seconds), gigabytes(each.bytes)]
+            [name, each.size or "", as_time(each.seconds), f"{each.bytes / 1e6:,.0f} MB"]
             for name, each in [
                 *self.stages.items(),
                 ("all", StagePlan(self.seconds, self.bytes, 0)),
@@ -111,9 +114,14 @@ class Planner:
         seconds = cost.seconds_each * left
         if isinstance(step.settings, Evaluate):
             seconds += cost.sampled_seconds * min(left, step.settings.sample_among(size))
-        seconds = seconds / self._processes[step.name] + cost.fixed_seconds * bool(left or not size)
-        written = size * self._keep_rates.get(step.name, 1)
-        return StagePlan(seconds, round(cost.fixed_bytes + cost.bytes_each * written), size)
+        seconds, fixed = seconds / self._processes[step.name], cost.fixed_seconds
+        if size >= cost.compiled_from:
+            seconds, fixed = seconds * _COMPILED_SHARE, fixed + _COMPILING_SECONDS
+        written = cost.bytes_each * left * self._keep_rates.get(step.name, 1)
+        is_finished = size and not left
+        return StagePlan(
+            0 if is_finished else fixed + seconds, round(cost.fixed_bytes + written), size
+        )
 
     def _size(self, step: Step, sizes: Mapping[str, int]) -> int:
         """`label` and `filter` go through the whole of the pool before them."""

@@ -18,14 +18,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from proxygen.backend import Backend, measuring, own_random_state
+from proxygen.backend import Backend, activations_to_compile, measuring, own_random_state
 from proxygen.batching import Batcher
 from proxygen.commands import as_started
 from proxygen.errors import Refused
 from proxygen.evaluation.runner import Evaluation
 from proxygen.evaluation.suites import COSTLY
 from proxygen.generators import fitted
-from proxygen.generators.generator import Level
+from proxygen.generators.generator import Diffusion, Level
 from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import one_step
 from proxygen.generators.sampling import Sampling
@@ -54,12 +54,10 @@ _SET_UPS: dict[str, Callable[[Any], Any]] = {
 _TRAINING_SECONDS = 1.5
 # A CPU is timed on part of a batch that has more: eight images of PGD-10 on a ResNet-18.
 _STEP_ACTIVATIONS = 4e8
-# Nothing is compiled here, which would take too long. These are a CPU's usual figures.
-_COMPILING_SECONDS, _COMPILED_SHARE = 60, 0.87
-# Robust accuracy is guessed to be this share of a kernel classifier's clean accuracy.
-_ROBUST_SHARE = 0.85
+# Robust accuracy is guessed as a kernel classifier's clean accuracy to this power.
+_ROBUST_POWER = 1.5
 _SCORE_BYTES, _FILTER_BYTES_A_SECOND = 16, 100e6
-_LEVEL_SEARCH_SECONDS = 1.0
+_LEVEL_SEARCH_SECONDS, _MOST_SCORED = 1.0, 4096
 _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
@@ -75,12 +73,7 @@ class Cost:
     # For `quick`, whose costly attacks see a sample only: their time for each image.
     sampled_seconds: float = 0.0
     learns_from: tuple[Shape, int] | None = None  # a training's real images, and their number
-
-    def compiled(self, backend: Backend) -> "Cost":
-        if not backend.compiled:
-            return self
-        fixed, each = self.fixed_seconds + _COMPILING_SECONDS, self.seconds_each * _COMPILED_SHARE
-        return replace(self, fixed_seconds=fixed, seconds_each=each)
+    compiled_from: float = math.inf  # this size on
 
 
 class Rehearsal:
@@ -88,6 +81,7 @@ class Rehearsal:
         self._steps, self._scratch = steps, scratch
         self._stand_ins: dict[Path, str] = {}  # by the folder that each stands for
         self._timings: dict[str, Any] = {}  # so that a baseline is not timed again
+        self._probes: dict[str, Probe] = {}  # of the images behind each stand-in
 
     def cost(self, step: Step) -> Cost | None:
         """Stages come in order. None is for one whose time cannot be told."""
@@ -151,11 +145,15 @@ class Rehearsal:
             seconds = _step_seconds(loop) * full.batch_size / setup.batches.mixture.size
             self._timings[key] = seconds, _validation_seconds(setup, full), _weight_bytes(loop)
         seconds, validating, size = self._timings[key]
-        total = full.steps * full.batch_size * setup.job.activations
-        backend = Backend.choose(settings, half=torch.bfloat16, activations=total)
-        real = setup.images.train.reader.shape, len(setup.images.train)
-        return Cost(fixed + validating, seconds, full.steps, size, learns_from=real).compiled(
-            backend
+        self._probes[str(settings.out)] = Probe(real := setup.images.train)
+        return Cost(
+            fixed + validating,
+            seconds,
+            full.steps,
+            fixed_bytes=size,
+            learns_from=(real.reader.shape, len(real)),
+            compiled_from=activations_to_compile(settings, device)
+            / (full.batch_size * setup.job.activations),
         )
 
     def _filters(self) -> list[Path]:
@@ -168,8 +166,7 @@ class Rehearsal:
             sample.with_sampling_defaults(settings, generator),
             generator.activations(),
         )
-        backend = sample.sampling_backend(full, generator, activations * full.count)
-        plain = replace(backend, compiled=False)
+        plain = sample.sampling_backend(replace(full, compile=False), generator, activations)
         sampling, fixed = Sampling(generator, plain), time.perf_counter() - start
 
         def evaluate_once(count: int) -> object:
@@ -179,20 +176,21 @@ class Rehearsal:
         batcher = Batcher(plain, full.batch_size, activations=activations, rows=full.count)
         seconds = seconds_each(evaluate_once, batcher.size)
         assert full.steps
-        if full.sampler == "fitted":
-            evaluations = fitted.evaluations(getattr(generator, "sigmas"), full.steps)  # noqa: B009
+        if full.sampler == "fitted" and isinstance(generator, Diffusion):
+            evaluations = fitted.evaluations(generator.sigmas, full.steps)
             fixed += _LEVEL_SEARCH_SECONDS + seconds * evaluations * fitted.image_count(
                 generator.shape
             )
         few = {"count": 2, "steps": 1, "sampler": None, "compile": False, "worker": "0/1"}
         step.changed(**vars(settings) | few).run()
         stride = Layout(generator.shape, labelled=bool(generator.classes)).stride
-        return Cost(fixed, seconds * full.steps, full.count, 0, stride).compiled(backend)
+        least = activations_to_compile(full, plain.device) / (activations * full.steps)
+        return Cost(fixed, seconds * full.steps, full.count, bytes_each=stride, compiled_from=least)
 
     def _label(self, step: Step, settings: Label) -> Cost:
         start, dataset = time.perf_counter(), open_images(settings.images)
         # The stand-in's two images would make every batch that small.
-        scorer = label.Scorer(replace(settings, compile=False), dataset, share=0, rows=4096)
+        scorer = label.Scorer(replace(settings, compile=False), dataset, share=0, rows=_MOST_SCORED)
         fixed, images = time.perf_counter() - start, Subset.whole(Reader([dataset])).first(64)
 
         def score(count: int) -> object:
@@ -202,7 +200,10 @@ class Rehearsal:
         # A filter reads these images, and is stood in for by them.
         self._stand_ins[step["out"]] = settings.images
         return Cost(
-            fixed, seconds_each(score, 4096), len(dataset), 0, _SCORE_BYTES * len(scorer.models)
+            fixed,
+            seconds_each(score, _MOST_SCORED),
+            len(dataset),
+            bytes_each=_SCORE_BYTES * len(scorer.models),
         )
 
     def _filter(self, step: Step, settings: Any) -> Cost:
@@ -212,7 +213,7 @@ class Rehearsal:
         images = self._stand_ins[step["out"]] = self._stand_ins[labels["out"]]
         dataset = open_images(images)
         stride = Layout(dataset.shape, labelled=True).stride
-        return Cost(0, stride / _FILTER_BYTES_A_SECOND, len(dataset), 0, stride)
+        return Cost(0, stride / _FILTER_BYTES_A_SECOND, len(dataset), bytes_each=stride)
 
     def _evaluate(self, step: Step, settings: Evaluate) -> Cost:
         start, timer = time.perf_counter(), AttackTimer()
@@ -233,24 +234,22 @@ class Rehearsal:
                     name: suite.passes[name] * timer.seconds_a_pass(attack, images)
                     for name, attack in suite.attacks.items()
                 }
-        radii, robust = len({*settings.curve, threat.eps}), self._robust_share(step, evaluation)
+        radii, robust = len({*settings.curve, threat.eps}), self._robust_share(evaluation)
         seconds = {name: radii * robust * each for name, each in self._timings[key].items()}
         # Under a large ε, Square usually finds something in `quick`'s sample, and then sees all.
         spared = settings.attack == "quick" and not is_large(
             threat, evaluation.scored.dataset.shape
         )
         sampled = sum(seconds.pop(name) for name in COSTLY if spared)
-        return Cost(fixed, sum(seconds.values()), evaluation.count, 0, _SCORE_BYTES, sampled)
+        return Cost(fixed, sum(seconds.values()), evaluation.count, sampled_seconds=sampled)
 
-    def _robust_share(self, step: Step, evaluation: Evaluation) -> float:
+    def _robust_share(self, evaluation: Evaluation) -> float:
         """Attacks spend their time on the images that they cannot break."""
         trained = evaluation.model.folder
         if trained and (best := trained.require_finished()[0].facts["best"]):
             return float(best.get("robust_accuracy", 0))
-        data = str(step["data"])
-        if data not in self._timings:
-            self._timings[data] = _ROBUST_SHARE * Probe(evaluation.test).accuracy()
-        return float(self._timings[data])
+        probe = self._probes.get(evaluation.settings.model)
+        return float(probe.accuracy() ** _ROBUST_POWER) if probe else 0.5
 
     def _certify(self, step: Step, settings: Certify) -> Cost:
         start = time.perf_counter()
@@ -266,7 +265,7 @@ class Rehearsal:
 
         with own_random_state(evaluation.backend.device), measuring():
             seconds = settings.draws * seconds_each(classify, evaluation.batcher.size)
-        return Cost(fixed, seconds, evaluation.count, 0, _SCORE_BYTES)
+        return Cost(fixed, seconds, evaluation.count)
 
 
 def _step_seconds(loop: Loop) -> float:
@@ -293,7 +292,7 @@ def _validation_seconds(setup: Setup, full: object) -> float:
     assert full.steps and full.validate_every
     backend = Backend(job.backend.device)
     each = gradient_seconds(job.learner.frozen(), backend, images.first(64).pixels)
-    gradients = 1 + _ROBUST_SHARE * VALIDATION_ATTACK_STEPS * (job.score == "robust_accuracy")
+    gradients = 1 + VALIDATION_ATTACK_STEPS * (job.score == "robust_accuracy")
     count = min(len(images), full.validation_count)
     return math.ceil(full.steps / full.validate_every) * count * gradients * each
 

@@ -31,7 +31,8 @@ def set_up(settings: FitGenerator) -> Setup | Trained:
     settings = with_generator_defaults(settings, data)
     with first_weights(settings.seed):
         generator, origin = _initial_generator(settings, data.dataset)
-    fingerprint = settings.fingerprint(data=data.digest, **origin)
+    arch = None if settings.arch == "unet" else settings.arch  # the same whether named or not
+    fingerprint = settings.fingerprint(data=data.digest, arch=arch, **origin)
     if trained := already_trained(settings.out, "fit generator", fingerprint):
         return trained
 
