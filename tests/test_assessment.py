@@ -163,7 +163,12 @@ def test_the_decomposition_adds_up_and_noise_scores_badly(
 ):
     proxygen.train(real=digits, synthetic=proxy, steps=40, attack_steps=1, out=tmp_path / "model")
     result = proxygen.assess(
-        proxy=samples, real=digits, model=tmp_path / "model", steps=40, out=tmp_path / "out"
+        proxy=samples,
+        real=digits,
+        model=tmp_path / "model",
+        steps=40,
+        count=100,
+        out=tmp_path / "out",
     )
     terms = ("empirical_robustness", "generalisation_penalty", "distribution_shift_penalty")
     total = sum(result.measures[term]["value"] for term in terms)

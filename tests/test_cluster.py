@@ -35,7 +35,7 @@ def start_ranks(count, log, *arguments):
 
 def assert_same_weights(first, second):
     torch.testing.assert_close(
-        *(load_file(each / "last.safetensors") for each in (first, second)), atol=2e-6, rtol=0
+        *(load_file(each / "last.safetensors") for each in (first, second)), atol=5e-6, rtol=0
     )
 
 

@@ -110,7 +110,8 @@ def test_a_baseline_keeps_its_models_recipe_when_overrides_are_left_out(proxy, t
     proxygen.run(pipeline="digits", set=[data], only="baseline", out=tmp_path)
     model, baseline = (Folder.open(tmp_path / name).fingerprint for name in ("model", "baseline"))
     differing = {key for key in model if model[key] != baseline[key]}
-    assert differing == {"synthetic", "synthetic_fraction", "gamma"} and baseline["steps"] == 3
+    assert differing == {"synthetic", "synthetic_fraction", "synthetic_shares", "gamma"}
+    assert baseline["steps"] == 3
 
 
 def test_a_shipped_pipelines_values_give_way_but_a_users_do_not(tmp_path, monkeypatch):

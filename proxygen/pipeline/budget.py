@@ -15,7 +15,7 @@ _TOLERANCE = 0.3  # of a plan's times
 
 
 @dataclass(frozen=True)
-class Claim:
+class Allowance:
     """What the stages of one command ask of a budget."""
 
     share: float  # of the time, all of them together
@@ -23,12 +23,12 @@ class Claim:
     most: float  # as a multiple of their size without a budget
 
 
-_CLAIMS = {
-    "fit generator": Claim(0.22, least=100, most=6),
-    "fit classifier": Claim(0.03, least=100, most=1),
-    "sample": Claim(0.07, least=1000, most=10),
-    "train": Claim(0.28, least=100, most=5),
-    "evaluate": Claim(0.40, least=50, most=1),
+_ALLOWANCES = {
+    "fit generator": Allowance(0.22, least=100, most=6),
+    "fit classifier": Allowance(0.03, least=100, most=1),
+    "sample": Allowance(0.07, least=1000, most=10),
+    "train": Allowance(0.28, least=100, most=5),
+    "evaluate": Allowance(0.40, least=50, most=1),
 }
 
 
@@ -91,7 +91,7 @@ def _largest_networks(planner: Planner, seconds_left: Callable[[], float]) -> Ch
 def _shared_out(planner: Planner, seconds: float) -> dict[str, int]:
     """Each command gets its share of the time. What one cannot use goes to the others."""
     most = _most(planner)
-    least = {command: min(_CLAIMS[command].least, most[command]) for command in most}
+    least = {command: min(_ALLOWANCES[command].least, most[command]) for command in most}
     shortest, longest = planner.plan(least).seconds, planner.plan(most).seconds
     if not shortest < seconds < longest:
         return least if shortest >= seconds else most
@@ -105,9 +105,9 @@ def _shared_out(planner: Planner, seconds: float) -> dict[str, int]:
         return round(brentq(excess, least[command], most[command], xtol=0.5))
 
     def sizes_at(scale: float) -> dict[str, int]:
-        return {command: size_for(command, scale * _CLAIMS[command].share) for command in most}
+        return {command: size_for(command, scale * _ALLOWANCES[command].share) for command in most}
 
-    top = longest / min(claim.share for claim in _CLAIMS.values())
+    top = longest / min(allowance.share for allowance in _ALLOWANCES.values())
     scale = brentq(lambda each: planner.plan(sizes_at(each)).seconds - seconds, 0, top, xtol=0.1)
     return {
         command: size if size == most[command] else _two_digits(size)
@@ -121,8 +121,8 @@ def _open(planner: Planner, command: str) -> list[Step]:
 
 def _most(planner: Planner) -> dict[str, int]:
     return {
-        command: round(claim.most * max(planner.costs[step.name].size for step in steps))
-        for command, claim in _CLAIMS.items()
+        command: round(allowance.most * max(planner.costs[step.name].size for step in steps))
+        for command, allowance in _ALLOWANCES.items()
         if (steps := _open(planner, command))
     }
 

@@ -17,7 +17,7 @@ from proxygen.urls import as_typed
 
 # Top-level keys that go to every stage which has such a setting. The others are variables.
 _SHARED = ("seed", "device", "precision", "compile")
-# So do these, unless the file uses them as variables.
+# `--set eps=X` is short for `train.eps`, unless the file uses such a variable.
 _THREAT = ("eps", "norm")
 
 Table = dict[str, Any]
@@ -55,17 +55,18 @@ def read_document(settings: Pipelined) -> Document:
     overrides, as_written = _overrides(settings), json.dumps(tables, default=str)
     overrides = _switched_on(switches, top | overrides) | overrides
     variables = re.findall(r'"\$([\w-]+)"', json.dumps([tables, overrides], default=str))
-    known = sorted({*_SHARED, *_THREAT, *switches, *variables})
+    known = sorted({*_SHARED, *switches, *variables})
     given: dict[str, Table] = {
         name: {key: table[key] for key in ("command", "like") if key in table}
         for name, table in tables.items()
     }
     for key, value in overrides.items():
-        _override(top, tables, key, value)
-        _override(top, given, key, value)
+        meant = f"train.{key}" if key in _THREAT and key not in variables else key
+        _override(top, tables, meant, value)
+        _override(top, given, meant, value)
     for key in sorted(top.keys() - set(known)):
         raise Refused(f"Unknown key {key!r} at the top of {source}. {suggest(key, known)}")
-    shared = {key: top[key] for key in {*_SHARED, *(set(_THREAT) - set(variables))} & set(top)}
+    shared = {key: top[key] for key in _SHARED if key in top}
     return Document(top, shared, tables, given, as_written)
 
 

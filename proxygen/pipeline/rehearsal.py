@@ -4,12 +4,10 @@ Each stage is set up by its own code, which refuses what the run would refuse. I
 stand-in in a scratch folder, for the stages that read it.
 """
 
-import itertools
 import math
 import re
 import time
 from collections.abc import Callable, Mapping
-from contextlib import closing
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -18,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from proxygen.backend import Backend, activations_to_compile, measuring, own_random_state
+from proxygen.backend import activations_to_compile, measuring, own_random_state
 from proxygen.batching import Batcher
 from proxygen.commands import as_started
 from proxygen.errors import Refused
@@ -30,10 +28,10 @@ from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import one_step
 from proxygen.generators.sampling import Sampling
 from proxygen.pipeline.steps import Step
-from proxygen.pipeline.stopwatch import AttackTimer, gradient_seconds, seconds_each
+from proxygen.pipeline.stopwatch import AttackTimer, seconds_each, step_seconds, validation_seconds
 from proxygen.ranks import Ranks
+from proxygen.settings.data import Filter
 from proxygen.settings.inference import Certify, Evaluate, Label, Sample
-from proxygen.settings.training import ClassifierTraining
 from proxygen.sources.loader import open_images
 from proxygen.stages import evaluate, fit_classifier, fit_generator, label, sample, train
 from proxygen.store.folder import Folder
@@ -41,9 +39,7 @@ from proxygen.store.reader import Reader
 from proxygen.store.records import Layout, Shape
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Mixture
-from proxygen.training.classifier import VALIDATION_ATTACK_STEPS, ClassifierJob
-from proxygen.training.defaults import is_large
-from proxygen.training.loop import Loop, Setup
+from proxygen.training.loop import Loop
 from proxygen.training.symmetry import Probe
 
 _SET_UPS: dict[str, Callable[[Any], Any]] = {
@@ -51,14 +47,15 @@ _SET_UPS: dict[str, Callable[[Any], Any]] = {
     "fit classifier": fit_classifier.set_up,
     "train": train.set_up,
 }
-_TRAINING_SECONDS = 1.5
 # A CPU is timed on part of a batch that has more: eight images of PGD-10 on a ResNet-18.
 _STEP_ACTIVATIONS = 4e8
 # Robust accuracy is guessed as a kernel classifier's clean accuracy to this power.
 _ROBUST_POWER = 1.5
+# Past this radius networks learn to threshold pixels. Square then finds something in the sample of
+# `quick`, and so sees all images.
+_MASKING_EPS = 0.2
 _SCORE_BYTES, _FILTER_BYTES_A_SECOND = 16, 100e6
 _LEVEL_SEARCH_SECONDS, _MOST_SCORED = 1.0, 4096
-_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 @dataclass(frozen=True)
@@ -93,7 +90,7 @@ class Rehearsal:
         # A stage can be rehearsed again, with other settings.
         out = Path(mkdtemp(dir=self._scratch), step.name)
         settings = replace(started, **inputs | {"out": out})
-        rehearse: dict[str, Callable[[Step, Any], Cost]] = {
+        rehearse: dict[str, Callable[[Step, Any], Cost | None]] = {
             **dict.fromkeys(_SET_UPS, self._training),
             **{"import": self._import, "sample": self._sample, "label": self._label},
             **{"filter": self._filter, "evaluate": self._evaluate, "certify": self._certify},
@@ -142,8 +139,8 @@ class Rehearsal:
         loop.publish()
         key = repr(vars(full) | dict.fromkeys(["out", "seed", "synthetic"]))
         if key not in self._timings:
-            seconds = _step_seconds(loop) * full.batch_size / setup.batches.mixture.size
-            self._timings[key] = seconds, _validation_seconds(setup, full), _weight_bytes(loop)
+            seconds = step_seconds(loop) * full.batch_size / setup.batches.mixture.size
+            self._timings[key] = seconds, validation_seconds(setup, full), _weight_bytes(loop)
         seconds, validating, size = self._timings[key]
         self._probes[str(settings.out)] = Probe(real := setup.images.train)
         return Cost(
@@ -162,10 +159,8 @@ class Rehearsal:
     def _sample(self, step: Step, settings: Sample) -> Cost:
         start = time.perf_counter()
         generator = load_generator(settings.model, settings.device, settings.classes)
-        full, activations = (
-            sample.with_sampling_defaults(settings, generator),
-            generator.activations(),
-        )
+        full = sample.with_sampling_defaults(settings, generator)
+        activations = generator.activations()
         plain = sample.sampling_backend(replace(full, compile=False), generator, activations)
         sampling, fixed = Sampling(generator, plain), time.perf_counter() - start
 
@@ -178,9 +173,8 @@ class Rehearsal:
         assert full.steps
         if full.sampler == "fitted" and isinstance(generator, Diffusion):
             evaluations = fitted.evaluations(generator.sigmas, full.steps)
-            fixed += _LEVEL_SEARCH_SECONDS + seconds * evaluations * fitted.image_count(
-                generator.shape
-            )
+            evaluations *= fitted.image_count(generator.shape)
+            fixed += _LEVEL_SEARCH_SECONDS + seconds * evaluations
         few = {"count": 2, "steps": 1, "sampler": None, "compile": False, "worker": "0/1"}
         step.changed(**vars(settings) | few).run()
         stride = Layout(generator.shape, labelled=bool(generator.classes)).stride
@@ -206,9 +200,9 @@ class Rehearsal:
             bytes_each=_SCORE_BYTES * len(scorer.models),
         )
 
-    def _filter(self, step: Step, settings: Any) -> Cost:
+    def _filter(self, step: Step, settings: Filter) -> Cost | None:
         if not (labels := step.upstream(self._steps, "label")):
-            raise Refused("A plan needs the `label` stage behind a filter.")
+            return None  # its scores come from outside the run
         settings.require_scores(copies=labels["copies"], realism=labels["discriminator"])
         images = self._stand_ins[step["out"]] = self._stand_ins[labels["out"]]
         dataset = open_images(images)
@@ -226,9 +220,8 @@ class Rehearsal:
 
         key = repr([evaluation.model.definition, suite.name, evaluation.batcher.size, threat.norm])
         if key not in self._timings:
-            images = evaluation.backend.images(
-                evaluation.test.first(evaluation.batcher.size).pixels
-            )
+            pixels, _ = evaluation.test.first(evaluation.batcher.size)
+            images = evaluation.backend.images(pixels)
             with measuring():
                 self._timings[key] = {
                     name: suite.passes[name] * timer.seconds_a_pass(attack, images)
@@ -236,10 +229,8 @@ class Rehearsal:
                 }
         radii, robust = len({*settings.curve, threat.eps}), self._robust_share(evaluation)
         seconds = {name: radii * robust * each for name, each in self._timings[key].items()}
-        # Under a large ε, Square usually finds something in `quick`'s sample, and then sees all.
-        spared = settings.attack == "quick" and not is_large(
-            threat, evaluation.scored.dataset.shape
-        )
+        masked = threat.norm == "linf" and threat.eps > _MASKING_EPS
+        spared = settings.attack == "quick" and not masked
         sampled = sum(seconds.pop(name) for name in COSTLY if spared)
         return Cost(fixed, sum(seconds.values()), evaluation.count, sampled_seconds=sampled)
 
@@ -259,42 +250,12 @@ class Rehearsal:
 
         @torch.no_grad()
         def classify(count: int) -> object:
-            return evaluation.network(
-                torch.randn(count, *shape, device=evaluation.backend.device)
-            ).cpu()
+            noise = torch.randn(count, *shape, device=evaluation.backend.device)
+            return evaluation.network(noise).cpu()
 
         with own_random_state(evaluation.backend.device), measuring():
             seconds = settings.draws * seconds_each(classify, evaluation.batcher.size)
         return Cost(fixed, seconds, evaluation.count)
-
-
-def _step_seconds(loop: Loop) -> float:
-    """The mean over steps from all through the run, since a warm-up makes the first ones cheap."""
-    state, marks, taken = loop.state, list[float](), 0
-    loop.job.model.train()
-    with (
-        own_random_state(loop.job.backend.device),
-        closing(loop.batches.stream(itertools.count(), Ranks())) as batches,
-    ):
-        while loop.recipe.steps and (len(marks) < 2 or marks[-1] - marks[0] < _TRAINING_SECONDS):
-            before = state.step = int(len(marks) * _GOLDEN % 1 * loop.recipe.steps)
-            loop.step(next(batches))
-            loop.step.losses.tolist()  # waits for the device
-            taken += (state.step - before) * bool(marks)  # the first step sets things up
-            marks.append(time.perf_counter())
-    return (marks[-1] - marks[0]) / taken if taken else 0.0
-
-
-def _validation_seconds(setup: Setup, full: object) -> float:
-    job, images = setup.job, setup.images.validation
-    if not (isinstance(job, ClassifierJob) and isinstance(full, ClassifierTraining) and images):
-        return 0.0
-    assert full.steps and full.validate_every
-    backend = Backend(job.backend.device)
-    each = gradient_seconds(job.learner.frozen(), backend, images.first(64).pixels)
-    gradients = 1 + VALIDATION_ATTACK_STEPS * (job.score == "robust_accuracy")
-    count = min(len(images), full.validation_count)
-    return math.ceil(full.steps / full.validate_every) * count * gradients * each
 
 
 def _weight_bytes(loop: Loop) -> int:

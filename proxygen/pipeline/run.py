@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from proxygen.commands import COMMANDS, stage
 from proxygen.errors import Refused
-from proxygen.evaluation.intervals import with_interval
+from proxygen.evaluation.intervals import wilson, with_interval
 from proxygen.pipeline.document import run_arguments
 from proxygen.pipeline.processes import process_count, run_in_processes
 from proxygen.pipeline.steps import BUDGET, Step
@@ -251,21 +251,24 @@ class Runner:
 
     def better_model(self) -> tuple[str | None, str | None]:
         """Its stage, and advice if that is the baseline. Test images never choose."""
-        scores = {
-            name: best["robust_accuracy"]
-            for name, step in self._steps.items()
-            if step.command == "train" and "robust_accuracy" in (best := self.results[name].best)
-        }
-        pair = sorted(scores, key=lambda name: bool(self._steps[name]["synthetic"]))
-        if [bool(self._steps[name]["synthetic"]) for name in pair] != [False, True]:
+        trained = [name for name, step in self._steps.items() if step.command == "train"]
+        trained.sort(key=lambda name: bool(self._steps[name]["synthetic"]))
+        rows = [self.results[name].best or {} for name in trained]
+        is_pair = [bool(self._steps[name]["synthetic"]) for name in trained] == [False, True]
+        if not (is_pair and all("robust_accuracy" in row for row in rows)):
             return None, None
-        baseline, model = pair
-        if scores[model] > scores[baseline]:
+        (baseline, model), (without, with_proxy) = trained, (it["robust_accuracy"] for it in rows)
+        if with_proxy > without:
             return model, None
-        return baseline, (
-            f"The proxy data does not help on the validation images: {scores[model]:.1%} are "
-            f"robust with it and {scores[baseline]:.1%} without. Use {self.results[baseline].out}."
+        advice = (
+            f"The proxy data does not help on the validation images: {with_proxy:.1%} are robust "
+            f"with it and {without:.1%} without. By them the better model is "
+            + self.results[baseline].out
         )
+        count = rows[0].get("validation_count")  # the first release did not record it
+        if count and with_proxy > wilson(round(without * count), count)[0]:
+            advice += f", but {count:,} images cannot settle so small a difference"
+        return baseline, f"{advice}."
 
     def comparison(self) -> list[dict[str, Any]]:
         keys = ["trained_on", "suite", "norm", "eps", "count", "clean_accuracy", "robust_accuracy"]

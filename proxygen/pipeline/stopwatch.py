@@ -1,19 +1,27 @@
-"""How long a piece of work takes for each image, from a fraction of a second of it."""
+"""How long a step, a pass or an attack takes, from a second or so of it."""
 
+import itertools
+import math
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import closing, suppress
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from proxygen.attacks.pgd import input_gradient, wrong_class_odds
-from proxygen.backend import Backend, Network
+from proxygen.backend import Backend, Network, own_random_state
 from proxygen.evaluation.suites import Attack
+from proxygen.ranks import Ranks
+from proxygen.settings.training import ClassifierTraining
 from proxygen.store.records import Bytes
+from proxygen.training.classifier import VALIDATION_ATTACK_STEPS, ClassifierJob
+from proxygen.training.loop import Loop, Setup
 
-_ENOUGH_SECONDS = 0.3
+_ENOUGH_SECONDS, _TRAINING_SECONDS = 0.3, 1.5
+# Its multiples fill [0, 1) evenly, however few are taken.
+_GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def seconds_each(work: Callable[[int], object], most: int) -> float:
@@ -29,13 +37,42 @@ def seconds_each(work: Callable[[int], object], most: int) -> float:
         count = min(4 * count, most)
 
 
-def gradient_seconds(network: Network, backend: Backend, pixels: Bytes) -> float:
+def _gradient_seconds(network: Network, backend: Backend, pixels: Bytes) -> float:
     def work(count: int) -> object:
         images = backend.images(pixels[:count])
         labels = torch.zeros(count, dtype=torch.long, device=backend.device)
         return input_gradient(network, images, wrong_class_odds(labels))[0].cpu()
 
     return seconds_each(work, len(pixels))
+
+
+def step_seconds(loop: Loop) -> float:
+    """The mean over steps from all through the run, since a warm-up makes the first ones cheap."""
+    state, marks, taken = loop.state, list[float](), 0
+    loop.job.model.train()
+    with (
+        own_random_state(loop.job.backend.device),
+        closing(loop.batches.stream(itertools.count(), Ranks())) as batches,
+    ):
+        while loop.recipe.steps and (len(marks) < 2 or marks[-1] - marks[0] < _TRAINING_SECONDS):
+            before = state.step = int(len(marks) * _GOLDEN % 1 * loop.recipe.steps)
+            loop.step(next(batches))
+            loop.step.losses.tolist()  # waits for the device
+            taken += (state.step - before) * bool(marks)  # the first step sets things up
+            marks.append(time.perf_counter())
+    return (marks[-1] - marks[0]) / taken if taken else 0.0
+
+
+def validation_seconds(setup: Setup, full: object) -> float:
+    job, images = setup.job, setup.images.validation
+    if not (isinstance(job, ClassifierJob) and isinstance(full, ClassifierTraining) and images):
+        return 0.0
+    assert full.steps and full.validate_every
+    backend = Backend(job.backend.device)
+    each = _gradient_seconds(job.learner.frozen(), backend, images.first(64).pixels)
+    gradients = 1 + VALIDATION_ATTACK_STEPS * (job.score == "robust_accuracy")
+    count = min(len(images), full.validation_count)
+    return math.ceil(full.steps / full.validate_every) * count * gradients * each
 
 
 class _Enough(Exception):

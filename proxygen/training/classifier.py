@@ -76,7 +76,7 @@ class ClassifierJob(Job):
 
         row: dict[str, Any] = {"clean_accuracy": float(np.mean(predictions == labels))}
         if self._method.adversarial:
-            row["robust_accuracy"] = float(robust.mean())
+            row |= {"robust_accuracy": float(robust.mean()), "validation_count": len(labels)}
         self._method.validated(self.learner, row[self.score])
         if is_at_chance(predictions, labels):
             row["at_chance"] = True

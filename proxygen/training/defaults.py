@@ -144,13 +144,9 @@ def with_threat_defaults(
     settings = settings.with_defaults(norm=norm, eps=known_eps or _DEFAULT_EPS[norm])
     assert settings.eps
     # Against a large ε from the first step, a network learns to give one answer to everything.
-    large = method.adversarial and is_large(Threat(norm, settings.eps), shape)
-    return settings.with_defaults(eps_warmup=_EPS_WARMUP * (large and settings.eps > known_eps))
-
-
-def is_large(threat: Threat, shape: Shape) -> bool:
-    for_each_pixel = threat.eps / (math.prod(shape) ** 0.5 if threat.norm == "l2" else 1)
-    return bool(for_each_pixel > _LARGE_EPS[threat.norm])
+    for_each_pixel = settings.eps / (math.prod(shape) ** 0.5 if norm == "l2" else 1)
+    large = method.adversarial and for_each_pixel > _LARGE_EPS[norm] and settings.eps > known_eps
+    return settings.with_defaults(eps_warmup=_EPS_WARMUP if large else 0.0)
 
 
 def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenerator:
