@@ -157,7 +157,12 @@ def _plan(settings: Run, sweep: Sweep, deadline: float | None) -> "Plan":
         else:
             planner.measure({})
             plan = planner.plan({})
-    require_space(settings.out, plan.bytes)
+    try:
+        require_space(settings.out, plan.bytes)
+    except Refused as refusal:
+        if not settings.plan:
+            raise
+        log.warning(str(refusal))  # the plan is still what was asked for
     return plan
 
 
