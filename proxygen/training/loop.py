@@ -228,12 +228,10 @@ class Loop:
             progress.note += f", best {self.job.score.replace('_', ' ')} {best[self.job.score]:.1%}"
 
     def _best_row(self) -> dict[str, Any] | None:
-        """Of equals, the latest. One answer to everything is robust, and never the best."""
+        """The latest within the margin. One answer to everything is robust, and never the best."""
         validated = [row for row in reversed(self.state.history) if self.job.score in row]
-        rows, score = (
-            [row for row in validated if "at_chance" not in row] or validated,
-            self.job.score,
-        )
+        rows = [row for row in validated if "at_chance" not in row] or validated
+        score = self.job.score
         best = max((row[score] for row in rows), default=0)
         return next((row for row in rows if row[score] >= best - self.job.margin(best)), None)
 
