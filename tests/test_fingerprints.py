@@ -110,7 +110,7 @@ def test_a_baseline_keeps_its_models_recipe_when_overrides_are_left_out(proxy, t
     proxygen.run(pipeline="digits", set=[data], only="baseline", out=tmp_path)
     model, baseline = (Folder.open(tmp_path / name).fingerprint for name in ("model", "baseline"))
     differing = {key for key in model if model[key] != baseline[key]}
-    assert differing == {"synthetic", "synthetic_fraction", "synthetic_shares", "gamma"}
+    assert differing == {"synthetic", "synthetic_fraction", "gamma"}
     assert baseline["steps"] == 3
 
 

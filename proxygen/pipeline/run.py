@@ -263,6 +263,10 @@ class Runner:
         if not (is_pair and all("robust_accuracy" in row for row in rows)):
             return None, None
         (baseline, model), (without, with_proxy) = trained, (it["robust_accuracy"] for it in rows)
+        # One answer to everything is robust too. Training has warned of it.
+        if any("at_chance" in row for row in rows):
+            learnt = [name for name in trained if "at_chance" not in self.results[name].best]
+            return next(iter(learnt), None), None
         if with_proxy > without:
             return model, None
         advice = (
