@@ -4,7 +4,6 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -250,24 +249,3 @@ _NORMALISING = """\
     def forward(self, x):
         return super().forward((x - self.mu) / self.sigma)
 """
-
-
-def submission(model: Classifier, result: dict[str, Any] | None) -> dict[str, Any]:
-    """Their `model_info` record. `result` is the summary of a standard AutoAttack."""
-    assert model.arch and model.classes
-    threat = Threat(result["norm"], result["eps"]) if result else model.threat
-    in_255ths = threat and threat.norm == "linf" and round(255 * threat.eps, 6).is_integer()
-    clean, robust = (
-        result and f"{100 * result[key]:.2f}" for key in ("clean_accuracy", "robust_accuracy")
-    )
-    title = re.sub("-deepmind|-wong|-silu", "", model.arch).replace("wrn", "WideResNet")
-    return {
-        **dict.fromkeys(["link", "name", "authors", "additional_data", "venue", "footnote"]),
-        "number_forward_passes": 1,
-        "dataset": {10: "cifar10", 100: "cifar100"}.get(model.classes.count),
-        "architecture": title.replace("preact-", "PreAct").replace("resnet18", "ResNet-18"),
-        "eps": threat and (f"{255 * threat.eps:.0f}/255" if in_255ths else f"{threat.eps:g}"),
-        "clean_acc": clean,
-        "reported": robust,
-        "autoattack_acc": robust,
-    }

@@ -24,14 +24,12 @@ from proxygen.store import files
 from proxygen.store.background import prefetched
 from proxygen.store.cache import local_copy
 from proxygen.store.dataset import Dataset
-from proxygen.store.folder import SUMMARY, Folder
 from proxygen.store.receipts import Receipt
 from proxygen.store.records import Integers
 from proxygen.urls import as_typed
 
 # Each format has a place for the digest of what it was made from.
 _MARK = b"proxygen"
-_ROBUSTBENCH_IMAGES = 10_000
 
 
 @dataclass(frozen=True)
@@ -62,6 +60,7 @@ def _export_classifier(settings: Export) -> Exported:
     # Only these need torch, which takes longer to load than most exports do.
     from proxygen.classifiers import exported, robustbench
     from proxygen.classifiers.loading import classifier_digest, ledger_of, load
+    from proxygen.evaluation.submission import autoattack_result, model_info
 
     model, out = load(settings.dir), settings.out
     digest, ledger = classifier_digest(model), ledger_of([model])
@@ -74,26 +73,12 @@ def _export_classifier(settings: Export) -> Exported:
     definition = robustbench.definition(model).encode()
     if files.find(code) not in (None, definition):
         raise _taken(code)
-    result = _autoattack_result(settings.evaluation, digest) if settings.evaluation else None
-    submission = _merged(robustbench.submission(model, result), record, files.is_file(out))
+    result = autoattack_result(settings.evaluation, digest) if settings.evaluation else None
+    submission = _merged(model_info(model, result), record, files.is_file(out))
     _write_once(out, digest, partial(exported.write_state_dict, model, ledger))
     files.write_if_changed(code, definition)
     files.write_if_changed(record, files.to_json(submission))
     return Exported(str(out), None, titles, [as_typed(code), as_typed(record)])
-
-
-def _autoattack_result(path: Path, model: str) -> dict[str, Any]:
-    folder = Folder.open(path, "evaluate")
-    folder.require_finished()
-    result = dict(json.loads(files.read(path / SUMMARY)))
-    if folder.fingerprint["model"] != model:
-        raise Refused(f"{path} is the evaluation of another model. Give this one's.")
-    if result["suite"] != "autoattack (standard)" or result["count"] != _ROBUSTBENCH_IMAGES:
-        raise Refused(
-            f"A submission needs AutoAttack on all {_ROBUSTBENCH_IMAGES:,} test images, and {path} "
-            f"has {result['suite']} on {result['count']:,}."
-        )
-    return result
 
 
 def _merged(submission: dict[str, Any], path: Path, exported_before: bool) -> dict[str, Any]:
