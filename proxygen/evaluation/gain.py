@@ -2,13 +2,14 @@
 
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from proxygen.evaluation.intervals import Z
+from proxygen.evaluation.intervals import Z, wilson
 from proxygen.store import files
 from proxygen.store.dataset import read_table
 from proxygen.store.folder import SUMMARY, Folder
@@ -65,3 +66,28 @@ def gain_among(evaluations: Iterable[Folder]) -> Gain | None:
             if len(rows[0]):
                 return Gain.paired(robust[0][rows[0]], robust[1][rows[1]])
     return None
+
+
+def better_on_validation(
+    rows: Mapping[str, Mapping[str, Any]], baseline_path: str
+) -> tuple[str | None, str | None]:
+    """The better of a baseline and a model, from each one's best validation, and any advice.
+
+    Test images never choose.
+    """
+    if not all("robust_accuracy" in row for row in rows.values()):
+        return None, None
+    # One answer to everything is robust too. Training has warned of it.
+    if len(learnt := [name for name, row in rows.items() if "at_chance" not in row]) < 2:
+        return next(iter(learnt), None), None
+    (baseline, model), (without, with_proxy) = rows, (it["robust_accuracy"] for it in rows.values())
+    if with_proxy > without:
+        return model, None
+    advice = (
+        f"The proxy data does not help on the validation images: {with_proxy:.1%} are robust "
+        f"with it and {without:.1%} without. By them the better model is {baseline_path}"
+    )
+    count = rows[baseline].get("validation_count")  # the first release did not record it
+    if count and with_proxy > wilson(round(without * count), count)[0]:
+        advice += f", but {count:,} images cannot settle so small a difference"
+    return baseline, f"{advice}."

@@ -83,8 +83,12 @@ def quick_suite(
     return Suite(name, attacks, _authors_passes(classes))
 
 
+def _target_count(classes: int) -> int:
+    return min(_TARGETS, classes - 1)
+
+
 def _authors_passes(classes: int) -> dict[str, int]:
-    targets = min(_TARGETS, classes - 1)
+    targets = _target_count(classes)
     return {"apgd-ce": 100, "apgd-t": 100 * targets, "fab-t": 200 * targets, "square": 5000}
 
 
@@ -99,8 +103,7 @@ def _authors_attacks(
         seed=seed,
         version="standard",
     )
-    targets = min(_TARGETS, classes - 1)
-    authors.apgd_targeted.n_target_classes = authors.fab.n_target_classes = targets
+    authors.apgd_targeted.n_target_classes = authors.fab.n_target_classes = _target_count(classes)
     authors.fab.targeted = True
     members = {
         "apgd-ce": authors.apgd,

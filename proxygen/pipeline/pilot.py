@@ -1,4 +1,4 @@
-"""What a pipeline will cost: the disk for its shards, and its hours, projected from a pilot run."""
+"""`run --pilot`: a slice of the real work, and the full job's hours and disk projected from it."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -11,8 +11,8 @@ from PIL import Image
 from proxygen.backend import choose_device
 from proxygen.classifiers.initial import with_init
 from proxygen.commands import started_values
-from proxygen.labelling.rule import Tally
 from proxygen.methods.registry import load_method
+from proxygen.pipeline.pools import keep_rate, planned_bytes, planned_images
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.steps import Step
 from proxygen.progress import log, silenced
@@ -24,11 +24,10 @@ from proxygen.settings.training import Train
 from proxygen.sources.loader import open_real
 from proxygen.store import files
 from proxygen.store.dataset import Dataset
-from proxygen.store.files import gigabytes, require_space
+from proxygen.store.files import gigabytes
 from proxygen.store.folder import Folder
 from proxygen.store.reader import Reader
 from proxygen.store.receipts import busy_seconds
-from proxygen.store.records import Layout, Shape
 from proxygen.store.splits import Subset
 from proxygen.tables import table
 from proxygen.training.defaults import ROBUST_EPOCHS, with_classifier_defaults
@@ -36,12 +35,10 @@ from proxygen.training.defaults import ROBUST_EPOCHS, with_classifier_defaults
 _TRAINING_STEPS = 20
 # Their cost depends on models that do not exist yet.
 _MEASURING = ("evaluate", "certify", "assess")
-# Until a filter has run. It is low, so that a job which would fit is seldom refused.
-_ASSUMED_KEEP_RATE = 0.5
 
 
 @dataclass(frozen=True)
-class Cost:
+class StageProjection:
     hours: float
     disk_bytes: int
 
@@ -52,13 +49,16 @@ class Projection:
     grid: str | None  # a picture of some samples
     hours: float
     disk_bytes: int
-    stages: dict[str, Cost]
+    stages: dict[str, StageProjection]
     not_projected: list[str]
 
     def __str__(self) -> str:
         cells = [
             [name, f"{cost.hours:,.3f}", gigabytes(cost.disk_bytes) if cost.disk_bytes else ""]
-            for name, cost in [*self.stages.items(), ("all", Cost(self.hours, self.disk_bytes))]
+            for name, cost in [
+                *self.stages.items(),
+                ("all", StageProjection(self.hours, self.disk_bytes)),
+            ]
         ]
         lines = [table(["projected", "hours", "disk"], cells)]
         if self.not_projected:
@@ -101,7 +101,9 @@ def pilot(steps: dict[str, Step], perform: Callable[[Step], Any], settings: Run)
 
     last = {step.command: step for step in done.values()}
     costs = {
-        name: Cost(seconds[name] / 3600, sizes.get(name, 0)) for name in steps if name in seconds
+        name: StageProjection(seconds[name] / 3600, sizes.get(name, 0))
+        for name in steps
+        if name in seconds
     }
     return Projection(
         keep_rate=keep_rate(last["filter"]) if "filter" in last else None,
@@ -158,48 +160,3 @@ def _write_grid(pool: Path, out: Path) -> str:
     with files.replacing(path) as partial:
         sheet.save(partial, "PNG")
     return str(path)
-
-
-def keep_rate(step: Step) -> float | None:
-    folder = Folder.find(step["out"])
-    tally = folder and tally_so_far(folder)
-    return tally.kept / tally.total if tally and tally.total else None
-
-
-def tally_so_far(folder: Folder) -> Tally:
-    kept = Dataset.so_far(folder)
-    return Tally.recorded(kept.shards, kept.require_classes().count)
-
-
-def planned_images(steps: dict[str, Step]) -> dict[str, int]:
-    """The images that each `sample` will draw and each `filter` after it will keep."""
-    counts = {name: step["count"] for name, step in steps.items() if step.command == "sample"}
-    for name, step in steps.items():
-        if step.command == "filter" and (sample := step.upstream(steps, "sample")):
-            rate = keep_rate(step)
-            if step.kept:
-                counts[sample.name] = max(counts[sample.name], round(step.kept / (rate or 1)))
-            # A quota makes the rate so far no guide.
-            share = 0 if step["per_class"] else rate or _ASSUMED_KEEP_RATE
-            counts[name] = max(step.kept or 0, round(counts[sample.name] * share))
-    return counts
-
-
-def planned_bytes(steps: dict[str, Step]) -> dict[str, int]:
-    """Nothing is known until some stage has recorded the images' shape."""
-    folders = [
-        Folder.find(step["out"] / split) for step in steps.values() for split in ("", "train")
-    ]
-    shapes = [
-        Shape(*folder.facts["shape"]) for folder in folders if folder and "shape" in folder.facts
-    ]
-    if not shapes:
-        return {}
-    return {
-        name: count * Layout(shapes[-1], labelled=steps[name].command == "filter").stride
-        for name, count in planned_images(steps).items()
-    }
-
-
-def require_disk(steps: dict[str, Step], out: Path) -> None:
-    require_space(out, sum(planned_bytes(steps).values()))

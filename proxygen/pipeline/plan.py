@@ -1,6 +1,5 @@
 """`run --plan`: a run's time and disk, at any steps and counts."""
 
-import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -8,7 +7,7 @@ from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
-from proxygen.pipeline.pilot import keep_rate, tally_so_far
+from proxygen.pipeline.pools import draws_needed, keep_rate, tally_so_far
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.rehearsal import Cost, Rehearsal
 from proxygen.pipeline.steps import SIZES, Choices, Step, with_choices
@@ -132,12 +131,7 @@ class Planner:
         if step.size_is_open and step.command in sizes:
             chosen = sizes[step.command]
             size = min(size, chosen) if step.command == "evaluate" else chosen
-        wanted = [
-            math.ceil(each.kept / self._keep_rates[name])
-            for name, each in self.steps.items()
-            if each.kept and each.upstream(self.steps, "sample") is step
-        ]
-        return max([size, *wanted])
+        return max(size, draws_needed(step, self.steps, self._keep_rates))
 
 
 def _units_done(step: Step) -> int:

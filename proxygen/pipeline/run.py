@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from proxygen.commands import COMMANDS, stage
 from proxygen.errors import Refused
-from proxygen.evaluation.intervals import wilson, with_interval
+from proxygen.evaluation.intervals import with_interval
 from proxygen.pipeline.document import run_arguments
 from proxygen.pipeline.processes import process_count, run_in_processes
 from proxygen.pipeline.steps import BUDGET, Step
@@ -107,7 +107,8 @@ def run(settings: Run) -> "Ran | Projection | Plan":
     # These load libraries that the command line starts without.
     from proxygen.evaluation.gain import gain_among
     from proxygen.evaluation.sweep import sweep_rows
-    from proxygen.pipeline.pilot import pilot, require_disk
+    from proxygen.pipeline.pilot import pilot
+    from proxygen.pipeline.pools import require_disk
 
     imports = _imports(sweep)
     for step in imports:
@@ -255,29 +256,15 @@ class Runner:
                 )
 
     def better_model(self) -> tuple[str | None, str | None]:
-        """Its stage, and advice if that is the baseline. Test images never choose."""
+        """Its stage, and advice if that is the baseline."""
+        from proxygen.evaluation.gain import better_on_validation
+
         trained = [name for name, step in self._steps.items() if step.command == "train"]
         trained.sort(key=lambda name: bool(self._steps[name]["synthetic"]))
-        rows = [self.results[name].best or {} for name in trained]
-        is_pair = [bool(self._steps[name]["synthetic"]) for name in trained] == [False, True]
-        if not (is_pair and all("robust_accuracy" in row for row in rows)):
+        if [bool(self._steps[name]["synthetic"]) for name in trained] != [False, True]:
             return None, None
-        (baseline, model), (without, with_proxy) = trained, (it["robust_accuracy"] for it in rows)
-        # One answer to everything is robust too. Training has warned of it.
-        if any("at_chance" in row for row in rows):
-            learnt = [name for name in trained if "at_chance" not in self.results[name].best]
-            return next(iter(learnt), None), None
-        if with_proxy > without:
-            return model, None
-        advice = (
-            f"The proxy data does not help on the validation images: {with_proxy:.1%} are robust "
-            f"with it and {without:.1%} without. By them the better model is "
-            + self.results[baseline].out
-        )
-        count = rows[0].get("validation_count")  # the first release did not record it
-        if count and with_proxy > wilson(round(without * count), count)[0]:
-            advice += f", but {count:,} images cannot settle so small a difference"
-        return baseline, f"{advice}."
+        rows = {name: self.results[name].best or {} for name in trained}
+        return better_on_validation(rows, self.results[trained[0]].out)
 
     def comparison(self) -> list[dict[str, Any]]:
         keys = ["trained_on", "suite", "norm", "eps", "count", "clean_accuracy", "robust_accuracy"]

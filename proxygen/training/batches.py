@@ -147,7 +147,7 @@ class Batches:
         return partial(epoch_order, size=len(self.synthetic), seed=seed)
 
     def check_all(self, ranks: Ranks) -> None:
-        """Hash every shard, which the ranks share among them, and try a batch."""
+        """Hash every shard, which the ranks share among them, and index the pool."""
 
         def add_up(values: Integers) -> None:
             ranks.add_up([torch.from_numpy(values)])
@@ -156,7 +156,8 @@ class Batches:
             raise Refused(f"{ranks.count} ranks need a --batch-size of at least {2 * ranks.count}.")
         for subset in filter(None, [self.real, self.synthetic]):
             subset.reader.check_all(ranks.rows, add_up)
-        self.load(0, ranks)  # the pool's classes may be refused
+        if self.synthetic and self.mixture.synthetic:
+            _ = self._synthetic_rows  # the pool's classes may be refused
 
     def stream(self, numbers: Iterable[int], ranks: Ranks) -> Generator[Loaded, None, None]:
         return prefetched(lambda number: self.load(number, ranks), numbers)
