@@ -537,6 +537,9 @@ def test_corruptions_are_scored_by_kind_and_severity(robust, digits):
     assert proxygen.evaluate(model=robust, data="DIGITS-C", out="test") == result
     assert before == outputs(Path("test"))
     assert "under 2 corruptions" in Path(proxygen.report(dir="test").path).read_text()
+    Path("p.toml").write_text(f"[c]\ncommand = 'evaluate'\nmodel = '{robust}'\ndata = 'DIGITS-C'")
+    planned = proxygen.run(pipeline="p.toml", out="run", plan=True).stages["c"]
+    assert planned.size == len(labels) and planned.seconds > 0
 
 
 def test_corruptions_of_learnt_images_are_refused(robust, digits):

@@ -2,6 +2,7 @@
 
 import json
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -42,6 +43,8 @@ def test_a_plan_writes_nothing_and_tells_the_disk(tmp_path):
         size = sum(it.stat().st_size for it in (tmp_path / "run" / name).rglob("*") if it.is_file())
         assert plan.stages[name].bytes == pytest.approx(size, rel=0.15), name
     assert proxygen.run(**settings, plan=True).seconds == 0
+    with pytest.raises(Refused, match="steps: 5 there, 6 now"):
+        proxygen.run(**settings | {"set": [*SHORT, "train.steps=6"]}, plan=True)
 
     learnt = [name for name in ("baseline", "model") if "at_chance" not in ran.stages[name].best]
     assert ran.better_model in (learnt or [None])
@@ -72,6 +75,18 @@ def test_the_attacks_take_the_passes_that_a_plan_counts(monkeypatch):
     for name, attack in suite.attacks.items():
         timer.seconds_a_pass(attack, torch.rand(1, 1, 4, 4))
         assert len(timer._calls) == pytest.approx(suite.passes[name], rel=0.05), name
+
+
+@pytest.mark.parametrize(
+    ("a_call", "an_image", "most"), [(0.4, 0.001, 1000), (0, 2, 16), (0.01, 0, 500), (1, 1, 1)]
+)
+def test_a_calls_own_cost_is_shared_among_its_images(a_call, an_image, most, monkeypatch):
+    spent = []
+    monkeypatch.setattr(stopwatch, "_ENOUGH_SECONDS", 0.3)
+    monkeypatch.setattr(stopwatch, "time", SimpleNamespace(perf_counter=lambda: sum(spent)))
+    each = stopwatch.seconds_each(lambda count: spent.append(a_call + an_image * count), most)
+    assert each == pytest.approx(a_call / most + an_image)
+    assert sum(spent) < 8 * (a_call + an_image) + 2
 
 
 def given_cost(step):

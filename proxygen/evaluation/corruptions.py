@@ -65,12 +65,17 @@ class UnderCorruptions:
         )
 
 
-def evaluate_corruptions(settings: Evaluate) -> UnderCorruptions:
+def open_corrupted(settings: Evaluate) -> tuple[list[Corrupted], Classifier]:
     if settings.eps is not None or settings.curve:
         raise Refused(
             f"{settings.data} holds corruptions, which are not attacked. Leave out --eps."
         )
     sets, model = open_corruptions(settings.data), load_onto(settings.model, settings.device)
+    return sets, model
+
+
+def evaluate_corruptions(settings: Evaluate) -> UnderCorruptions:
+    sets, model = open_corrupted(settings)
     first, digest = sets[0], classifier_digest(model)
     model.inspect(first.shape, settings.data)
     model.reorder(first.classes, settings.data, some=True)

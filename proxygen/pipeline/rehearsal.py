@@ -14,12 +14,18 @@ from tempfile import mkdtemp
 from typing import Any
 
 import numpy as np
-import torch
 
-from proxygen.backend import activations_to_compile, measuring, own_random_state
+from proxygen.backend import (
+    Backend,
+    activations_to_compile,
+    choose_device,
+    measuring,
+)
 from proxygen.batching import Batcher
-from proxygen.commands import as_started
+from proxygen.classifiers.frozen import for_inference
+from proxygen.commands import as_started, started_values
 from proxygen.errors import Refused
+from proxygen.evaluation.corruptions import open_corrupted
 from proxygen.evaluation.runner import Evaluation
 from proxygen.evaluation.suites import COSTLY
 from proxygen.generators import fitted
@@ -28,10 +34,17 @@ from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import one_step
 from proxygen.generators.sampling import Sampling
 from proxygen.pipeline.steps import Step
-from proxygen.pipeline.stopwatch import AttackTimer, seconds_each, step_seconds, validation_seconds
+from proxygen.pipeline.stopwatch import (
+    AttackTimer,
+    forward_seconds,
+    seconds_each,
+    step_seconds,
+    validation_seconds,
+)
 from proxygen.ranks import Ranks
 from proxygen.settings.data import Filter
 from proxygen.settings.inference import Certify, Evaluate, Label, Sample
+from proxygen.sources.corruptions import holds_corruptions
 from proxygen.sources.loader import open_images
 from proxygen.stages import evaluate, fit_classifier, fit_generator, label, sample, train
 from proxygen.store.folder import Folder
@@ -77,12 +90,16 @@ class Rehearsal:
     def __init__(self, steps: Mapping[str, Step], scratch: Path) -> None:
         self._steps, self._scratch = steps, scratch
         self._stand_ins: dict[Path, str] = {}  # by the folder that each stands for
-        self._timings: dict[str, Any] = {}  # so that a baseline is not timed again
+        # By what decides them, so that a baseline is not timed again.
+        self._trainings: dict[str, tuple[float, float, int]] = {}
+        self._attacks: dict[str, dict[str, float]] = {}
         self._probes: dict[str, Probe] = {}  # of the images behind each stand-in
 
     def cost(self, step: Step) -> Cost | None:
         """Stages come in order. None is for one whose time cannot be told."""
         folder = Folder.find(step["out"])
+        if folder and step.command in _SET_UPS:
+            _refuse_other_numbers(step, folder)
         if folder and folder.is_complete() and step.command in ("import", *_SET_UPS):
             return Cost()
         started = as_started(step.settings, step.values)
@@ -117,7 +134,7 @@ class Rehearsal:
         return Cost(time.perf_counter() - start, fixed_bytes=size)
 
     def _training(self, step: Step, settings: Any) -> Cost:
-        start, pools = time.perf_counter(), getattr(settings, "synthetic", ())
+        start, pools = time.perf_counter(), settings.synthetic if step.command == "train" else ()
         if pools:
             # A filter's stand-in may have no labels. Real images take as long.
             filtered = {str(self._stood_in(str(each), step)) for each in self._filters()}
@@ -130,18 +147,19 @@ class Rehearsal:
 
         fitting = max(2, int(_STEP_ACTIVATIONS / setup.job.activations))
         if device.type == "cpu" and fitting < full.batch_size:
-            part = full.pick("steps", "flip", *["crop"] * hasattr(full, "crop"))
-            part |= {"synthetic": ()} if step.command == "train" else {}
+            # These would follow the batch, or be measured again.
+            part = full.pick(*{"steps", "flip", "crop"}.intersection(full.names()))
+            part |= {"synthetic": ()} if pools else {}
             setup = _SET_UPS[step.command](
                 replace(settings, batch_size=fitting, compile=False, **part)
             )
         loop = Loop(setup, setup.claim(Ranks()), Ranks())
         loop.publish()
         key = repr(vars(full) | dict.fromkeys(["out", "seed", "synthetic"]))
-        if key not in self._timings:
+        if key not in self._trainings:
             seconds = step_seconds(loop) * full.batch_size / setup.batches.mixture.size
-            self._timings[key] = seconds, validation_seconds(setup, full), _weight_bytes(loop)
-        seconds, validating, size = self._timings[key]
+            self._trainings[key] = seconds, validation_seconds(setup, full), _weight_bytes(loop)
+        seconds, validating, size = self._trainings[key]
         self._probes[str(settings.out)] = Probe(real := setup.images.train)
         return Cost(
             fixed + validating,
@@ -183,8 +201,10 @@ class Rehearsal:
 
     def _label(self, step: Step, settings: Label) -> Cost:
         start, dataset = time.perf_counter(), open_images(settings.images)
-        # The stand-in's two images would make every batch that small.
-        scorer = label.Scorer(replace(settings, compile=False), dataset, share=0, rows=_MOST_SCORED)
+        # The stand-in's two images would make every shard that small.
+        pool = step.upstream(self._steps, "sample")
+        rows = min(_MOST_SCORED, (pool and pool["shard_size"]) or _MOST_SCORED)
+        scorer = label.Scorer(replace(settings, compile=False), dataset, share=0, rows=rows)
         fixed, images = time.perf_counter() - start, Subset.whole(Reader([dataset])).first(64)
 
         def score(count: int) -> object:
@@ -195,7 +215,7 @@ class Rehearsal:
         self._stand_ins[step["out"]] = settings.images
         return Cost(
             fixed,
-            seconds_each(score, _MOST_SCORED),
+            seconds_each(score, rows),
             len(dataset),
             bytes_each=_SCORE_BYTES * len(scorer.models),
         )
@@ -210,6 +230,8 @@ class Rehearsal:
         return Cost(0, stride / _FILTER_BYTES_A_SECOND, len(dataset), bytes_each=stride)
 
     def _evaluate(self, step: Step, settings: Evaluate) -> Cost:
+        if holds_corruptions(settings.data):
+            return self._corruptions(settings)
         start, timer = time.perf_counter(), AttackTimer()
         evaluation = Evaluation(replace(settings, out=None))
         threat = evaluate.threat_for(settings, evaluation.model.threat)
@@ -219,20 +241,34 @@ class Rehearsal:
         suite, fixed = evaluate.suite_for(settings, evaluation, threat), time.perf_counter() - start
 
         key = repr([evaluation.model.definition, suite.name, evaluation.batcher.size, threat.norm])
-        if key not in self._timings:
+        if key not in self._attacks:
             pixels, _ = evaluation.test.first(evaluation.batcher.size)
             images = evaluation.backend.images(pixels)
             with measuring():
-                self._timings[key] = {
+                self._attacks[key] = {
                     name: suite.passes[name] * timer.seconds_a_pass(attack, images)
                     for name, attack in suite.attacks.items()
                 }
         radii, robust = len({*settings.curve, threat.eps}), self._robust_share(evaluation)
-        seconds = {name: radii * robust * each for name, each in self._timings[key].items()}
+        seconds = {name: radii * robust * each for name, each in self._attacks[key].items()}
         masked = threat.norm == "linf" and threat.eps > _MASKING_EPS
         spared = settings.attack == "quick" and not masked
         sampled = sum(seconds.pop(name) for name in COSTLY if spared)
         return Cost(fixed, sum(seconds.values()), evaluation.count, sampled_seconds=sampled)
+
+    def _corruptions(self, settings: Evaluate) -> Cost:
+        start = time.perf_counter()
+        sets, model = open_corrupted(settings)
+        backend, shape = Backend(choose_device(settings.device)), sets[0].shape
+        model.inspect(shape, settings.data)
+        network, count = for_inference(model, backend), len(sets[0].labels)
+        count = min(settings.count or count, count)
+        activations = model.activations(shape)
+        batcher = Batcher(backend, settings.batch_size, activations=activations, rows=count)
+        fixed = time.perf_counter() - start
+        return Cost(
+            fixed, len(sets) * forward_seconds(network, backend, shape, batcher.size), count
+        )
 
     def _robust_share(self, evaluation: Evaluation) -> float:
         """Attacks spend their time on the images that they cannot break."""
@@ -247,15 +283,17 @@ class Rehearsal:
         evaluation = Evaluation(replace(settings, out=None), rows=settings.draws)
         settings.noise_for(evaluation.model.noise_sigma)
         fixed, shape = time.perf_counter() - start, evaluation.scored.dataset.shape
-
-        @torch.no_grad()
-        def classify(count: int) -> object:
-            noise = torch.randn(count, *shape, device=evaluation.backend.device)
-            return evaluation.network(noise).cpu()
-
-        with own_random_state(evaluation.backend.device), measuring():
-            seconds = settings.draws * seconds_each(classify, evaluation.batcher.size)
+        network, backend = evaluation.network, evaluation.backend
+        seconds = settings.draws * forward_seconds(network, backend, shape, evaluation.batcher.size)
         return Cost(fixed, seconds, evaluation.count)
+
+
+def _refuse_other_numbers(step: Step, folder: Folder) -> None:
+    """A training's inputs may not exist yet, so its whole fingerprint cannot be compared."""
+    started = started_values(step.settings, step.values)
+    started.pop("synthetic_fraction", None)  # it is recorded as rounded to the batch
+    given = {key: step[key] for key in started if isinstance(step[key], int | float)}
+    folder.refuse_other_settings(step.command, {**folder.fingerprint, **given})
 
 
 def _weight_bytes(loop: Loop) -> int:

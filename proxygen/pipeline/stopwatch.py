@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from proxygen.attacks.pgd import input_gradient, wrong_class_odds
-from proxygen.backend import Backend, Network, own_random_state
+from proxygen.backend import Backend, Network, measuring, own_random_state
 from proxygen.evaluation.suites import Attack
 from proxygen.ranks import Ranks
 from proxygen.settings.training import ClassifierTraining
-from proxygen.store.records import Bytes
+from proxygen.store.records import Bytes, Shape
 from proxygen.training.classifier import VALIDATION_ATTACK_STEPS, ClassifierJob
 from proxygen.training.loop import Loop, Setup
 
@@ -25,16 +25,30 @@ _GOLDEN = (math.sqrt(5) - 1) / 2
 
 
 def seconds_each(work: Callable[[int], object], most: int) -> float:
-    """`work` does as many images as it is asked to, and waits for their result."""
-    count = min(2, most)
-    work(count)  # a first call sets things up
-    while True:
+    """For each image of a call with `most`. `work` does as many as it is asked to, and waits."""
+
+    def timed(count: int) -> float:
         start = time.perf_counter()
         work(count)
-        seconds = time.perf_counter() - start
-        if seconds > _ENOUGH_SECONDS or count == most:
-            return seconds / count
-        count = min(4 * count, most)
+        return time.perf_counter() - start
+
+    work(1)  # a first call sets things up
+    count, seconds = 1, (least := timed(1))
+    # A call may have a large cost of its own, which must not be taken for each image's.
+    while count < most and seconds - least <= _ENOUGH_SECONDS:
+        seconds = timed(count := min(4 * count, most))
+    return (
+        seconds if count == most else least + (seconds - least) * (most - 1) / (count - 1)
+    ) / most
+
+
+@torch.no_grad()
+def forward_seconds(network: Network, backend: Backend, shape: Shape, most: int) -> float:
+    def work(count: int) -> object:
+        return network(torch.rand(count, *shape, device=backend.device)).cpu()
+
+    with own_random_state(backend.device), measuring():
+        return seconds_each(work, most)
 
 
 def _gradient_seconds(network: Network, backend: Backend, pixels: Bytes) -> float:
