@@ -15,11 +15,13 @@ from proxygen.classifiers.trained import new_classifier
 from proxygen.errors import Refused
 from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner
+from proxygen.methods.pgd import PGD
 from proxygen.methods.registry import load_method
 from proxygen.ranks import Ranks
-from proxygen.settings.training import METHODS
+from proxygen.settings.training import METHODS, Train
 from proxygen.store.classes import Classes
 from proxygen.store.records import Shape
+from proxygen.training.defaults import with_threat_defaults
 from proxygen.training.step import Step
 
 EPS, STEPS, N, CLASSES = 0.1, 4, 8, 4
@@ -272,6 +274,23 @@ def test_attack_steps_warm_up(progress, steps):
     c = Case()
     x = c.step(c.random_start(), EPS) if steps == 1 else c.pgd(steps=steps)
     c.check(c.run("pgd", progress=progress, attack_warmup=0.5)[0], mean(c.ce(x)))
+
+
+@pytest.mark.parametrize(
+    ("given", "steps"),
+    [
+        ({"eps": "8/255"}, 4),
+        ({"eps": 0.1}, 4),
+        ({"eps": 0.2}, 8),
+        ({"eps": 0.3}, 10),
+        ({"eps": 2.0, "norm": "l2"}, 6),
+        ({"eps": 0.3, "attack_steps": 2}, 2),
+        ({"eps": 0.1, "cheap_attack": False}, 10),
+    ],
+)
+def test_a_cheap_attack_keeps_its_steps_where_eps_is_large(given, steps):
+    settings = Train(**{"real": "digits", "out": "o", "cheap_attack": True} | given)
+    assert with_threat_defaults(settings, Shape(1, 28, 28), PGD()).attack_steps == steps
 
 
 def test_free_replays_and_carries_its_perturbation():

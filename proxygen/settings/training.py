@@ -242,8 +242,17 @@ class Train(ClassifierTraining):
         at_most=1,
         group="Method and attack",
     )
-    attack_steps: int = setting(
-        "Steps of a multi-step training attack.", default=10, at_least=1, group="Method and attack"
+    attack_steps: int | None = setting(
+        "Steps of a multi-step training attack. Default: 10.",
+        default=None,
+        at_least=1,
+        group="Method and attack",
+    )
+    cheap_attack: bool = setting(
+        "Lower that default as far as ε allows, to 4 steps up to 0.1.",
+        default=False,
+        recorded=False,
+        group="Method and attack",
     )
     attack_warmup: float | None = setting(
         "The share of the run in which those steps rise from one. Default: none.",

@@ -27,6 +27,8 @@ _MUON_COLOUR_RATE = 0.005
 _SHIFTS = (8, 14)  # the parts of a side to try, from the largest
 _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
+# A network learns to mislead an attack with fewer steps than one for each so much of a pixel's ε.
+_EPS_A_STEP, _FEWEST_ATTACK_STEPS, _ATTACK_STEPS = {"linf": 1 / 40, "l2": 1 / 80}, 4, 10
 # The default length of a run, in passes over as many images as the real data has.
 LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
 
@@ -146,7 +148,11 @@ def with_threat_defaults(
     # Against a large ε from the first step, a network learns to give one answer to everything.
     for_each_pixel = settings.eps / (math.prod(shape) ** 0.5 if norm == "l2" else 1)
     large = method.adversarial and for_each_pixel > _LARGE_EPS[norm] and settings.eps > known_eps
-    return settings.with_defaults(eps_warmup=_EPS_WARMUP if large else 0.0)
+    enough = max(_FEWEST_ATTACK_STEPS, round(for_each_pixel / _EPS_A_STEP[norm]))
+    return settings.with_defaults(
+        eps_warmup=_EPS_WARMUP if large else 0.0,
+        attack_steps=min(enough, _ATTACK_STEPS) if settings.cheap_attack else _ATTACK_STEPS,
+    )
 
 
 def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenerator:
