@@ -266,9 +266,8 @@ class Rehearsal:
         activations = model.activations(shape)
         batcher = Batcher(backend, settings.batch_size, activations=activations, rows=count)
         fixed = time.perf_counter() - start
-        return Cost(
-            fixed, len(sets) * forward_seconds(network, backend, shape, batcher.size), count
-        )
+        seconds = forward_seconds(network, backend, shape, batcher.size)
+        return Cost(fixed, len(sets) * seconds, count)
 
     def _robust_share(self, evaluation: Evaluation) -> float:
         """Attacks spend their time on the images that they cannot break."""

@@ -34,12 +34,12 @@ def seconds_each(work: Callable[[int], object], most: int) -> float:
 
     work(1)  # a first call sets things up
     count, seconds = 1, (least := timed(1))
-    # A call may have a large cost of its own, which must not be taken for each image's.
-    while count < most and seconds - least <= _ENOUGH_SECONDS:
+    # A call may have a large cost of its own. Neither that nor its noise is each image's.
+    while count < most and seconds - least <= max(_ENOUGH_SECONDS, least / 2):
         seconds = timed(count := min(4 * count, most))
-    return (
-        seconds if count == most else least + (seconds - least) * (most - 1) / (count - 1)
-    ) / most
+    if count < most:
+        seconds = least + (seconds - least) * (most - 1) / (count - 1)
+    return seconds / most
 
 
 @torch.no_grad()

@@ -27,7 +27,7 @@ _MUON_COLOUR_RATE = 0.005
 _SHIFTS = (8, 14)  # the parts of a side to try, from the largest
 _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
-# A network learns to mislead an attack with fewer steps than one for each so much of a pixel's ε.
+# A network can learn to mislead an attack whose steps are long, so a larger ε needs more of them.
 _EPS_A_STEP, _FEWEST_ATTACK_STEPS, _ATTACK_STEPS = {"linf": 1 / 40, "l2": 1 / 80}, 4, 10
 # The default length of a run, in passes over as many images as the real data has.
 LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
