@@ -56,7 +56,7 @@ def set_up(settings: Train) -> Setup | Trained:
     model = initial_classifier(settings, data, threat, init.model)
 
     # What the folder records, by which a later call knows it for the same run.
-    assert settings.batch_size and settings.attack_steps
+    assert settings.batch_size
     fraction = settings.synthetic_fraction if synthetic else 0
     mixture = Mixture.of(settings.batch_size, fraction, settings.gamma)
     real_shares = bool(mixture.synthetic) and settings.synthetic_shares == "real"
@@ -94,6 +94,7 @@ def set_up(settings: Train) -> Setup | Trained:
     )
     if not method.compilable:
         settings = replace(settings, compile=False)
+    assert settings.attack_steps
     backend = classifier_backend(settings, model, passes_a_step(method, settings.attack_steps))
     learner = settings.build(
         Learner,
