@@ -9,12 +9,10 @@ run again, but a training that was stopped is timed wrongly.
 import argparse
 from pathlib import Path
 
-import pyarrow as pa
 import torch
 
 import proxygen
-from proxygen.evaluation.gain import Gain
-from proxygen.store.dataset import read_table
+from proxygen.evaluation.gain import Gain, Verdicts
 from proxygen.store.folder import Folder
 
 RECIPE = {"arch": "tiny", "optimizer": "muon", "centre": True, "best_margin": 1, "compile": False}
@@ -45,9 +43,7 @@ def measure(options, variant, with_proxy):
     tested = proxygen.evaluate(
         model=out / "model", data=real, attack="quick", count=options.count, out=out / "test"
     )
-    results = Folder.open(out / "test")
-    tables = [read_table(results, each) for each in results.require_finished()]
-    robust = pa.concat_tables(tables)["broken_by"].is_null().to_numpy()[: tested.count]
+    robust = Verdicts.of(Folder.open(out / "test")).robust
     seconds = Folder.open(out / "model").finished(0).seconds
     return trained.steps, seconds, tested.clean_accuracy, robust
 

@@ -65,39 +65,49 @@ class UnderCorruptions:
         )
 
 
-def open_corrupted(settings: Evaluate) -> tuple[list[Corrupted], Classifier]:
-    if settings.eps is not None or settings.curve:
-        raise Refused(
-            f"{settings.data} holds corruptions, which are not attacked. Leave out --eps."
+class CorruptionTest:
+    """A classifier, ready to run, and the rows that it is scored on in each corrupted set."""
+
+    def __init__(self, settings: Evaluate) -> None:
+        if settings.eps is not None or settings.curve:
+            raise Refused(
+                f"{settings.data} holds corruptions, which are not attacked. Leave out --eps."
+            )
+        self.sets = open_corruptions(settings.data)
+        self.model = model = load_onto(settings.model, settings.device)
+        first, self.digest = self.sets[0], classifier_digest(model)
+        model.inspect(first.shape, settings.data)
+        model.reorder(first.classes, settings.data, some=True)
+        rows = _unseen(model, self.sets, settings)
+        self.seen = len(first.labels) - len(rows)
+        if settings.count and settings.count < len(rows):
+            rows = np.sort(rows[shuffled(np.arange(settings.count), len(rows), key=0)])
+        self.rows, self.labels = rows, first.labels[rows]
+
+        self.backend = Backend(choose_device(settings.device))
+        self.network = checked(for_inference(model, self.backend))
+        self.batcher = Batcher(
+            self.backend,
+            settings.batch_size,
+            activations=model.activations(first.shape),
+            rows=len(rows),
         )
-    sets, model = open_corruptions(settings.data), load_onto(settings.model, settings.device)
-    return sets, model
+
+    def predictions(self, corrupted: Corrupted, progress: Progress) -> Integers:
+        def on_batch(rows: Integers) -> torch.Tensor:
+            return self.network(self.backend.images(np.array(corrupted.read(rows)))).argmax(dim=1)
+
+        return self.batcher.collect(on_batch, self.rows, progress)
 
 
 def evaluate_corruptions(settings: Evaluate) -> UnderCorruptions:
-    sets, model = open_corrupted(settings)
-    first, digest = sets[0], classifier_digest(model)
-    model.inspect(first.shape, settings.data)
-    model.reorder(first.classes, settings.data, some=True)
-    unseen = _unseen(model, sets, settings)
-    rows = unseen
-    if settings.count and settings.count < len(rows):
-        rows = np.sort(rows[shuffled(np.arange(settings.count), len(rows), key=0)])
-    labels = first.labels[rows]
-
-    backend = Backend(choose_device(settings.device))
-    network, activations = checked(for_inference(model, backend)), model.activations(first.shape)
-    batcher = Batcher(backend, settings.batch_size, activations=activations, rows=len(rows))
+    test = CorruptionTest(settings)
+    sets, model, rows, labels = test.sets, test.model, test.rows, test.labels
 
     def tables(todo: list[int], progress: Progress) -> Parts:
-        backend.announce()
+        test.backend.announce()
         for index in todo:
-            read = sets[index].read
-            predictions = batcher.collect(
-                lambda some: network(backend.images(np.array(read(some)))).argmax(dim=1),  # noqa: B023
-                rows,
-                progress,
-            )
+            predictions = test.predictions(sets[index], progress)
             if model.matched_by_position and model.classes and index == todo[0]:
                 refuse_other_order(model.name, predictions, labels, model.classes.titles)
             columns = pa.table({"id": rows, "label": labels, "prediction": predictions})
@@ -105,7 +115,8 @@ def evaluate_corruptions(settings: Evaluate) -> UnderCorruptions:
 
     with TemporaryDirectory() as scratch, measuring(), torch.no_grad():
         names = [[each.corruption, each.severity] for each in sets]
-        fingerprint = {"model": digest, "neighbours": neighbours_digest([model]), "sets": names}
+        neighbours = neighbours_digest([model])
+        fingerprint = {"model": test.digest, "neighbours": neighbours, "sets": names}
         plan = [files.digest([each.digest, rows.tolist(), labels.tolist()]) for each in sets]
         folder = Folder.claim(settings.out or Path(scratch), "corruptions", fingerprint, plan=plan)
         worker = Worker.choose(settings.worker) if settings.out else Worker()
@@ -117,8 +128,8 @@ def evaluate_corruptions(settings: Evaluate) -> UnderCorruptions:
             by_corruption[each.corruption][str(each.severity)] = receipt.facts["accuracy"]
         averaged = list(STANDARD if by_corruption.keys() >= set(STANDARD) else by_corruption)
         scored_on = f"{len(rows):,} images of {settings.data} at each severity"
-        if seen := len(first.labels) - len(unseen):
-            scored_on += f", less {seen:,} that it had seen"
+        if test.seen:
+            scored_on += f", less {test.seen:,} that it had seen"
         mean = statistics.fmean(statistics.fmean(by_corruption[it].values()) for it in averaged)
         result = UnderCorruptions(True, len(rows), scored_on, mean, averaged, by_corruption)
         with folder.lock():

@@ -4,7 +4,7 @@ import json
 import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -47,24 +47,35 @@ class Gain:
         return sentence + noise * self.includes_zero
 
 
+class Verdicts(NamedTuple):
+    """A finished evaluation."""
+
+    summary: dict[str, Any]
+    ids: np.ndarray
+    robust: np.ndarray
+
+    @classmethod
+    def of(cls, folder: Folder) -> "Verdicts":
+        summary = json.loads(files.read(folder.path / SUMMARY))
+        tables = [read_table(folder, each) for each in folder.require_finished()]
+        table = pa.concat_tables(tables)[: summary["count"]]
+        return cls(summary, table["id"].to_numpy(), table["broken_by"].is_null().to_numpy())
+
+
 def gain_among(evaluations: Iterable[Folder]) -> Gain | None:
     """From the first two that were tested alike, one with the proxy and one without."""
-    alike: dict[str, list[tuple[str, pa.Table]]] = {}
+    alike: dict[str, list[tuple[str, Verdicts]]] = {}
     for folder in evaluations:
-        summary = json.loads(files.read(folder.path / SUMMARY))
-        table = pa.concat_tables(read_table(folder, each) for each in folder.require_finished())
+        summary = (verdicts := Verdicts.of(folder)).summary
         test = [folder.fingerprint["data"], *(summary[key] for key in ("suite", "norm", "eps"))]
-        alike.setdefault(str(test), []).append((summary["trained_on"], table[: summary["count"]]))
+        alike.setdefault(str(test), []).append((summary["trained_on"], verdicts))
     for group in alike.values():
-        ours = [(kind, table) for kind, table in group if kind in (REAL_ONLY, WITH_PROXY)]
-        if len(ours) == 2 and len(tables := dict(ours)) == 2:
-            pair = tables[REAL_ONLY], tables[WITH_PROXY]
-            _, *rows = np.intersect1d(
-                *(each["id"].to_numpy() for each in pair), return_indices=True
-            )
-            robust = [each["broken_by"].is_null().to_numpy() for each in pair]
+        ours = [(kind, each) for kind, each in group if kind in (REAL_ONLY, WITH_PROXY)]
+        if len(ours) == 2 and len(by_kind := dict(ours)) == 2:
+            without, with_proxy = by_kind[REAL_ONLY], by_kind[WITH_PROXY]
+            _, *rows = np.intersect1d(without.ids, with_proxy.ids, return_indices=True)
             if len(rows[0]):
-                return Gain.paired(robust[0][rows[0]], robust[1][rows[1]])
+                return Gain.paired(without.robust[rows[0]], with_proxy.robust[rows[1]])
     return None
 
 

@@ -15,17 +15,11 @@ from typing import Any
 
 import numpy as np
 
-from proxygen.backend import (
-    Backend,
-    activations_to_compile,
-    choose_device,
-    measuring,
-)
+from proxygen.backend import activations_to_compile, measuring
 from proxygen.batching import Batcher
-from proxygen.classifiers.frozen import for_inference
 from proxygen.commands import as_started, started_values
 from proxygen.errors import Refused
-from proxygen.evaluation.corruptions import open_corrupted
+from proxygen.evaluation.corruptions import CorruptionTest
 from proxygen.evaluation.runner import Evaluation
 from proxygen.evaluation.suites import COSTLY
 from proxygen.generators import fitted
@@ -257,17 +251,10 @@ class Rehearsal:
         return Cost(fixed, sum(seconds.values()), evaluation.count, sampled_seconds=sampled)
 
     def _corruptions(self, settings: Evaluate) -> Cost:
-        start = time.perf_counter()
-        sets, model = open_corrupted(settings)
-        backend, shape = Backend(choose_device(settings.device)), sets[0].shape
-        model.inspect(shape, settings.data)
-        network, count = for_inference(model, backend), len(sets[0].labels)
-        count = min(settings.count or count, count)
-        activations = model.activations(shape)
-        batcher = Batcher(backend, settings.batch_size, activations=activations, rows=count)
-        fixed = time.perf_counter() - start
-        seconds = forward_seconds(network, backend, shape, batcher.size)
-        return Cost(fixed, len(sets) * seconds, count)
+        start, test = time.perf_counter(), CorruptionTest(settings)
+        fixed, shape = time.perf_counter() - start, test.sets[0].shape
+        seconds = forward_seconds(test.network, test.backend, shape, test.batcher.size)
+        return Cost(fixed, len(test.sets) * seconds, len(test.rows))
 
     def _robust_share(self, evaluation: Evaluation) -> float:
         """Attacks spend their time on the images that they cannot break."""
