@@ -12,6 +12,7 @@ from support import everything, flip_byte, outputs, read_all, save_class_folders
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import proxygen
+from benchmarks.past_threshold import broken
 from proxygen.attacks.threat import Threat
 from proxygen.backend import Backend
 from proxygen.classifiers.frozen import FrozenCopy
@@ -55,7 +56,7 @@ def test_architectures_have_their_published_sizes(arch, weights):
 
 
 @pytest.mark.parametrize(
-    "arch", ["small", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"]
+    "arch", ["small", "binary", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"]
 )
 def test_the_frozen_copy_follows_the_model_and_leaves_it_alone(arch):
     model, images = (
@@ -75,6 +76,33 @@ def test_the_frozen_copy_follows_the_model_and_leaves_it_alone(arch):
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     (plain,) = torch.autograd.grad(model.eval()(images).square().sum(), images)
     assert (mine - plain).norm() < 1e-3 * plain.norm()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_a_binary_network_cuts_at_mid_grey_and_hides_no_gradient(dtype, digits, tmp_path):
+    proxygen.fit_classifier(data=digits, arch="binary", centre=True, steps=1, out=tmp_path)
+    model, levels = proxygen.load_classifier(tmp_path), torch.arange(256.0).view(1, 1, 16, 16)
+    with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
+        patches = model.network[0](model.inputs(levels.requires_grad_() / 255))
+    pixels, expected = torch.pixel_shuffle(patches, 2), (levels - 127.5).sign()
+    assert torch.equal(pixels.sign(), expected)
+    assert (pixels - expected)[(levels - 127.5).abs() > 7].abs().max() < 0.05
+    assert (torch.autograd.grad(patches.sum(), levels)[0] > 0).all()
+
+
+def test_the_attack_past_a_threshold_finds_a_linear_heads_exact_mistakes():
+    model, eps = new_classifier("binary", Shape(1, 5, 7), Classes(3), None), 0.1
+    head = torch.nn.Linear(48, 3)
+    model.network = torch.nn.Sequential(model.network[0], torch.nn.Flatten(), head)
+    clean = torch.rand(200, 1, 5, 7)
+    labels = model.requires_grad_(False)(clean).argmax(dim=1)
+    expected = torch.zeros(200, dtype=torch.bool)
+    for target in range(3):
+        towards = (head.weight[target] - head.weight[labels]).view(200, 4, 3, 4)
+        worst = clean + eps * torch.pixel_shuffle(towards, 2)[:, :, :5, :7].sign()
+        expected |= model(worst.clamp(0, 1)).argmax(dim=1) != labels
+    assert 0.2 < expected.float().mean() < 0.95
+    assert torch.equal(broken(model, clean, labels, eps, steps=3), expected)
 
 
 def test_a_half_precision_attack_is_as_strong_and_stays_in_the_ball(robust, digits):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
+import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -13,9 +14,11 @@ from proxygen.store.records import Shape
 
 Activation = Callable[[], nn.Module]
 
-NAMES = "tiny, small, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
+NAMES = "tiny, small, binary, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
 # At full size and at half size. All later convolutions have 64 channels.
 _PLAIN_WIDTHS = {"tiny": [8, 32], "small": [32, 64]}
+# Of the step from black to white, in normalised pixels: about half of an 8-bit level.
+_STEP_WIDTH = 0.008
 
 
 class ConvNorm(nn.Module):
@@ -85,12 +88,27 @@ class PreActBlock(nn.Module):
         return functional.pad(x, [x.shape[3] % 2, 1, x.shape[2] % 2, 1]) if self.same else x
 
 
+class BinaryPatches(nn.Module):
+    """Each pixel as nearly −1 or 1, by its side of mid-grey, with 2×2 patches as channels.
+
+    Adversarial training at a large ε spends most of its time learning such a threshold.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        # A sigmoid's gradient would round to zero and hide from attacks. This one keeps its sign.
+        x = torch.atan(x / _STEP_WIDTH) * (2 / math.pi)
+        x = functional.pad(x, [0, x.shape[3] % 2, 0, x.shape[2] % 2])
+        return functional.pixel_unshuffle(x, 2)
+
+
 def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
     """The network of that name, or None if it is not one of these."""
     base = name.removesuffix("-silu")
     activation: Activation = (lambda: nn.ReLU(inplace=True)) if base == name else nn.SiLU
     if base in _PLAIN_WIDTHS:
         return _plain(_PLAIN_WIDTHS[base], shape, classes, activation)
+    if base == "binary":
+        return _binary(shape, classes, activation)
     if base == "resnet9":
         return _resnet9(shape, classes, activation)
     if base == "resnet18":
@@ -119,6 +137,21 @@ def _plain(first: list[int], shape: Shape, classes: int, activation: Activation)
     for inputs, outputs in pairwise(widths):
         layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), activation()]
     features = widths[-1] * math.prod(math.ceil(side / 2**halvings) for side in shape[1:])
+    dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
+    return nn.Sequential(*layers, *dense)
+
+
+def _binary(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """For black and white images, such as handwriting."""
+    layers: list[nn.Module] = [BinaryPatches()]
+    for inputs, outputs, stride in [
+        (4 * shape.channels, 32, 1),
+        (32, 64, 2),
+        (64, 64, 1),
+        (64, 64, 2),
+    ]:
+        layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1), activation()]
+    features = 64 * math.prod(math.ceil(side / 8) for side in shape[1:])
     dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
     return nn.Sequential(*layers, *dense)
 

@@ -93,7 +93,9 @@ def initial_classifier(
             model = _outside(_own_network(settings.arch, dataset), dataset, threat)
         else:
             assert settings.arch
-            mean = _mean_pixel(data.train) if settings.centre else None
+            # The threshold of a binary network lies at what is subtracted.
+            centred = settings.centre and not settings.arch.startswith("binary")
+            mean = _mean_pixel(data.train) if centred else None
             model = new_classifier(settings.arch, shape, classes, threat, mean=mean)
     for layer in model.modules():
         if isinstance(layer, nn.BatchNorm2d) and settings.batchnorm_momentum:
