@@ -1,14 +1,13 @@
 # CUDA itself comes in torch's wheels, and the driver from the host's NVIDIA Container Toolkit.
 # Build from the repository's root: docker build -f docker/Dockerfile -t proxygen .
-ARG BASE=debian:12-slim
+ARG BASE=python:3.15-slim
 # hadolint ignore=DL3006
 FROM ${BASE} AS dependencies
 
-# g++ and the Python headers are for torch.compile. Debian drops old versions, so these float.
+# g++ is for torch.compile. Debian drops old versions, so these float.
 # hadolint ignore=DL3008
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends \
-        ca-certificates g++ python3-dev python3-venv tini \
+    && apt-get install --yes --no-install-recommends g++ tini \
     && rm -rf /var/lib/apt/lists/* \
     && python3 -m venv /opt/venv
 ENV PATH=/opt/venv/bin:$PATH

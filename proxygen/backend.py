@@ -10,7 +10,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, Self, TypeVar, cast
+from typing import Any, Self, cast
 
 import numpy as np
 import torch
@@ -22,7 +22,6 @@ from proxygen.progress import log
 from proxygen.settings.common import Accelerated
 
 Network = Callable[..., Tensor]
-Function = TypeVar("Function", bound=Callable[..., Any])
 
 # Compiling takes about a minute, and saves a little on every activation. These many repay it:
 # on a CPU 250,000 passes through a ResNet-18, and on a GPU a million.
@@ -120,7 +119,7 @@ class Backend:
     def announce(self) -> None:
         log.info(f"Running on {self}.")
 
-    def compile(self, function: Function) -> Function:
+    def compile[Function: Callable[..., Any]](self, function: Function) -> Function:
         """The function as it runs here. Give it one shape of input: each is compiled anew."""
         return _compiled(function) if self.compiled else function
 
@@ -175,7 +174,7 @@ def _forward(module: nn.Module, device: str, dtype: torch.dtype, *inputs: Tensor
 
 
 @cache
-def _compiled(function: Function) -> Function:
+def _compiled[Function: Callable[..., Any]](function: Function) -> Function:
     # All networks share one `_forward`, and so would share the default limit of eight.
     torch._dynamo.config.recompile_limit = 64
     return cast(Function, torch.compile(function, dynamic=False))

@@ -8,7 +8,7 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any, ParamSpec, Protocol, TypeVar, cast, overload
+from typing import Any, Protocol, cast, overload
 
 from proxygen.errors import Refused
 from proxygen.progress import log
@@ -17,11 +17,6 @@ from proxygen.settings.base import Settings, description, flag
 from proxygen.settings.parsing import Given
 from proxygen.store.folder import Folder
 from proxygen.urls import as_typed
-
-Arguments = ParamSpec("Arguments")
-Declared = TypeVar("Declared", bound=Settings)
-Result = TypeVar("Result")
-Returned = TypeVar("Returned", covariant=True)
 
 
 @dataclass(frozen=True)
@@ -67,7 +62,7 @@ def started_values(settings: Settings, names: Iterable[str]) -> dict[str, Any]:
     return values
 
 
-def as_started(settings: Declared, given: Mapping[str, object]) -> Declared:
+def as_started[Declared: Settings](settings: Declared, given: Mapping[str, object]) -> Declared:
     left_open = [name for name in settings.names() if given.get(name) is None]
     # A setting that conflicts with the folder's is left for it to refuse, by name.
     with suppress(Refused):
@@ -75,7 +70,7 @@ def as_started(settings: Declared, given: Mapping[str, object]) -> Declared:
     return settings
 
 
-class Function(Protocol[Arguments, Returned]):
+class Function[**Arguments, Returned](Protocol):
     """Editors complete the first form. The second allows a path as text, "8/255" or a Module."""
 
     @overload
@@ -84,7 +79,7 @@ class Function(Protocol[Arguments, Returned]):
     def __call__(self, **keywords: object) -> Returned: ...
 
 
-def stage(
+def stage[**Arguments, Declared: Settings, Result](
     declared: Callable[Arguments, Declared],
 ) -> Callable[[Callable[[Declared], Result]], Function[Arguments, Result]]:
     """Turn a function of a Settings object into a function of its keywords, with their types.
@@ -127,7 +122,7 @@ def _documentation(declared: type[Settings]) -> str:
     return "\n".join(lines)
 
 
-def _with_datasets_on_disk(settings: Declared) -> Declared:
+def _with_datasets_on_disk[Declared: Settings](settings: Declared) -> Declared:
     def on_disk(value: object) -> object:
         if isinstance(value, tuple):
             return tuple(map(on_disk, value))

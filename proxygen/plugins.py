@@ -58,7 +58,8 @@ class Plugin:
     def defined(self, name: str) -> Iterator[Any]:
         """Run the file and give what it defines as `name`. An error in the block is the file's."""
         loader = _Loader(self._prefix, str(self._file), self._builtins)
-        spec = importlib.util.spec_from_file_location(self._prefix, self._file, loader=loader)
+        # typeshed asks for `load_module`, which Python 3.15 has removed.
+        spec = importlib.util.spec_from_file_location(self._prefix, self._file, loader=loader)  # type: ignore[arg-type]
         assert spec
         module = sys.modules[self._prefix] = importlib.util.module_from_spec(spec)
         try:

@@ -4,7 +4,6 @@ import json
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -38,8 +37,6 @@ from proxygen.store.folder import Folder
 from proxygen.store.ledger import Ledger
 from proxygen.store.splits import RealData, Subset
 
-Declared = TypeVar("Declared", bound=ClassifierTraining)
-
 
 @dataclass(frozen=True)
 class Init:
@@ -54,7 +51,7 @@ class Init:
         return derive_seed(seed, self.digest) if self.digest else seed
 
 
-def with_init(
+def with_init[Declared: ClassifierTraining](
     settings: Declared, dataset: Dataset, started: Folder | None
 ) -> tuple[Declared, Init]:
     arch, reference = settings.arch, settings.init

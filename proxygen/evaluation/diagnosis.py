@@ -29,7 +29,7 @@ def lost_classes(predictions: Integers, labels: Integers, titles: Sequence[str])
     """Those that it gives to no image at all."""
     present, sizes = np.unique(labels, return_counts=True)
     lost = np.setdiff1d(present[sizes >= _IMAGES_TO_LOSE_A_CLASS], predictions)
-    return [titles[label] for label in lost]
+    return [titles[label] for label in lost.tolist()]
 
 
 def failure(at_chance: bool, lost: Sequence[str]) -> str | None:
@@ -73,7 +73,7 @@ def refuse_other_order(
         example = np.bincount(labels[predictions == output_of[labels]]).argmax()
         raise Refused(
             f"{model} seems to number its classes in another order: it answers "
-            f"{present[output_of[example]]} for {titles[present[example]]!r}, which is number "
+            f"{present[output_of[example]]} for {titles[int(present[example])]!r}, which is number "
             f"{present[example]} here. List the classes in its order, in a `class_names` attribute "
             "or timm's `label_names`. torchvision's order is sorted(names)."
         )

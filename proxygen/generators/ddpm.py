@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 
 from proxygen.backend import Network, weights_digest
-from proxygen.generators.generator import Denoiser, Diffusion, Level, Sigma
+from proxygen.generators.generator import Denoiser, Diffusion, Level
 from proxygen.generators.unet import FastUNet
 from proxygen.store import files
 from proxygen.store.classes import Classes
@@ -32,7 +32,7 @@ _WIDTH_MULTIPLES = (1, 2, 2, 2, 4, 4)
 _SMALLEST_SIDE = 4
 
 
-def scalings(prediction: str, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
+def scalings[Sigma: (float, Tensor)](prediction: str, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
     """c_in, c_skip and c_out, such that the clean image is c_skip·x + c_out·network(c_in·x)."""
     c_in, one = (1 + sigma**2) ** -0.5, sigma**0
     if prediction == "epsilon":

@@ -9,7 +9,7 @@ import math
 from abc import abstractmethod
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
-from typing import Any, ClassVar, Generic, Self, TypeVar
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import safetensors.torch
@@ -20,7 +20,7 @@ from torch import Tensor, nn
 from proxygen.backend import Network, weights_digest
 from proxygen.errors import Refused
 from proxygen.generators.ddpmpp import Architecture, DDPMPlusPlus
-from proxygen.generators.generator import Denoiser, Diffusion, Level, Sigma
+from proxygen.generators.generator import Denoiser, Diffusion, Level
 from proxygen.generators.patchnet import PatchArchitecture, PatchNet
 from proxygen.store import files
 from proxygen.store.classes import Classes
@@ -30,10 +30,8 @@ _WEIGHTS = "model.safetensors"
 # Its noise is continuous. Samplers choose among this many levels, spaced as the authors' are.
 _LEVELS, _RHO = 1001, 7
 
-Module = TypeVar("Module", DDPMPlusPlus, PatchNet)
 
-
-def scalings(sigma_data: float, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
+def scalings[Sigma: (float, Tensor)](sigma_data: float, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
     """c_in, c_skip and c_out, such that the clean image is c_skip·x + c_out·network(c_in·x)."""
     c_in = (sigma**2 + sigma_data**2) ** -0.5
     return c_in, (sigma_data * c_in) ** 2, sigma * sigma_data * c_in
@@ -55,7 +53,7 @@ class EDMDenoiser:
 
 
 @dataclass
-class Preconditioned(Diffusion, Generic[Module]):
+class Preconditioned[Module: (DDPMPlusPlus, PatchNet)](Diffusion):
     module: Module
     sigma_data: float = 0.5
     distilled: bool = False

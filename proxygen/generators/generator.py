@@ -4,7 +4,7 @@ Levels are written as in Karras et al. 2022: a noisy image is x₀ + σ·noise, 
 """
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
@@ -19,8 +19,6 @@ from proxygen.store.records import Shape
 OTHER_WAYS = (
     "Any generator can be given as file.py:function, and `label` also takes images made elsewhere."
 )
-
-Sigma = TypeVar("Sigma", float, Tensor)
 
 
 class Level(NamedTuple):

@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from dataclasses import MISSING, Field
 from functools import partial
 from types import NoneType
-from typing import TYPE_CHECKING, Any, Literal, Self, TypeVar, dataclass_transform, get_args
+from typing import TYPE_CHECKING, Any, Literal, Self, dataclass_transform, get_args
 
 from proxygen.errors import Refused
 from proxygen.settings.parsing import Given, as_reference, parser_for, several
@@ -16,7 +16,6 @@ from proxygen.settings.parsing import Given, as_reference, parser_for, several
 if TYPE_CHECKING:
     from _typeshed import DataclassInstance
 
-Fields = TypeVar("Fields", bound="DataclassInstance")
 
 _BOUNDS = {
     "at_least": operator.ge,
@@ -129,7 +128,7 @@ class Settings(Declaration):
             key=lambda field: (field.default is not MISSING, names.index(field.name)),
         )
 
-    def build(self, kind: type[Fields], **others: object) -> Fields:
+    def build[Fields: "DataclassInstance"](self, kind: type[Fields], **others: object) -> Fields:
         """A dataclass whose fields are filled from the settings of the same names."""
         shared = [each.name for each in dataclasses.fields(kind) if each.name in self.names()]
         return kind(**self.pick(*shared) | others)

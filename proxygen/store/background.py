@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Self, TypeVar
-
-Key = TypeVar("Key")
-Loaded = TypeVar("Loaded")
+from typing import Self
 
 
-def prefetched(load: Callable[[Key], Loaded], keys: Iterable[Key]) -> Generator[Loaded, None, None]:
+def prefetched[Key, Loaded](
+    load: Callable[[Key], Loaded], keys: Iterable[Key]
+) -> Generator[Loaded, None, None]:
     """Like `map`, but one item ahead."""
     with ThreadPoolExecutor(1) as thread:
         previous = None

@@ -12,15 +12,13 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 from proxygen.errors import Refused
 from proxygen.store import buckets
 from proxygen.urls import is_remote
 
 Content = bytes | memoryview
-Item = TypeVar("Item")
-Result = TypeVar("Result")
 
 _REQUESTS_AT_ONCE = 16
 
@@ -90,7 +88,9 @@ def resolved(path: Path) -> Path:
     return Path(os.path.normpath(path)) if is_remote(path) else path.resolve()
 
 
-def for_each(place: Path, task: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+def for_each[Item, Result](
+    place: Path, task: Callable[[Item], Result], items: Iterable[Item]
+) -> list[Result]:
     """Like `map`, but several at a time in a bucket, where each request takes a while."""
     if not is_remote(place):
         return list(map(task, items))

@@ -2,7 +2,6 @@
 
 import math
 import re
-from typing import TypeVar
 
 import torch
 from torch import nn
@@ -16,9 +15,6 @@ from proxygen.settings.training import ClassifierTraining, FitGenerator, Train, 
 from proxygen.store.records import Shape
 from proxygen.store.splits import RealData
 from proxygen.training.symmetry import Probe
-
-Declared = TypeVar("Declared", bound=ClassifierTraining)
-Trainer = TypeVar("Trainer", bound=Training)
 
 NETWORKS, WIDTHS = ("tiny", "small", "resnet9", "resnet18"), (32, 64, 128)
 _MIN_STEPS = 300
@@ -49,7 +45,7 @@ def widths_for(shape: Shape, count: int) -> list[int]:
     return list(WIDTHS[: 1 if _is_tiny(shape) or count < 5_000 else 2 if count < 20_000 else 3])
 
 
-def with_classifier_defaults(
+def with_classifier_defaults[Declared: ClassifierTraining](
     settings: Declared,
     data: RealData,
     method: Method,
@@ -98,7 +94,7 @@ def _optimizer_for(arch: str) -> str:
     return "sgd" if deep else "adamw"
 
 
-def _with_fine_tuning_defaults(
+def _with_fine_tuning_defaults[Declared: ClassifierTraining](
     settings: Declared, count: int, method: Method, epochs: int, init: nn.Module
 ) -> Declared:
     """Trained weights need smaller steps, a transformer's above all, and a fifth of the passes."""
@@ -124,7 +120,7 @@ def _harmless_shift(probe: Probe, shape: Shape) -> int:
     return 0
 
 
-def _with_flip(settings: Trainer, probe: Probe, shape: Shape) -> Trainer:
+def _with_flip[Trainer: Training](settings: Trainer, probe: Probe, shape: Shape) -> Trainer:
     if settings.flip is not None:
         return settings
     flip = not _is_tiny(shape) and probe.survives_mirror()
