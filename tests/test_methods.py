@@ -85,9 +85,10 @@ class Case:
         """The method's losses and gradients at each of its steps, with no update between them."""
         model = copy.deepcopy(self.f)
         learner = Learner(model, Backend(torch.device("cpu")), Threat("linf", EPS))
-        learner.full_attack_steps, learner.progress = STEPS, progress
+        learner.full_attack_steps = STEPS
         learner.sources = [self.source]
         vars(learner).update(settings)
+        learner.set_progress(progress, step=0)
         learner.real_count, learner.batch_size = 6, N
         method = load_method(name, options or {})
         method.start(learner)
@@ -244,6 +245,12 @@ def test_liet_starts_from_its_classs_pattern(seed, eps):
     js = (kl(c.f(start), middle) + kl(c.f(x), middle)) / 2
     (step,) = c.run("liet", progress=0.5, full_threat=Threat("linf", eps))
     c.check(step, mean(smoothed(x, c.y, c.uniform(CLASSES)) + 50 * js))
+
+
+def test_trades_can_take_the_examples_of_pgd():
+    c = Case()
+    (step,) = c.run("trades", {"pgd_attack": True})
+    c.check(step, mean(c.ce(c.x) + 6 * kl(c.f(c.x), c.f(c.pgd()))))
 
 
 def test_awp_takes_the_gradient_uphill_of_the_weights():

@@ -15,8 +15,13 @@ class TRADES(Method):
     uniform_start: bool | None = setting(
         "Start anywhere in the ball, as Wang et al. 2023 do, and not next to x.", default=None
     )
+    pgd_attack: bool | None = setting(
+        "Find x′ as `pgd` does, against the label (Gowal et al. 2020).", default=None
+    )
 
     def attack(self, learner: Learner, batch: Batch) -> Tensor:
+        if self.pgd_attack:
+            return learner.pgd(batch)
         frozen, clean = learner.frozen(), batch.images
         with torch.no_grad():
             reference = frozen(clean)
