@@ -9,7 +9,31 @@ class Float32GroupNorm(nn.GroupNorm):
     """As autocast does on a GPU. A CPU's bfloat16 kernel is five times slower on narrow groups."""
 
     def forward(self, x: Tensor) -> Tensor:
-        return super().forward(x.float()).to(x.dtype)
+        normalise = self._by_channel if torch.compiler.is_compiling() else super().forward
+        return normalise(x.float()).to(x.dtype)
+
+    def _by_channel(self, x: Tensor) -> Tensor:
+        """With channels last, a group's numbers lie far apart. Sums by channel read them in order.
+
+        The compiler makes one pass of both sums, and one of the scaling and whatever follows it.
+        """
+        places = list(range(2, x.ndim))
+
+        def group_mean(values: Tensor) -> Tensor:
+            groups = values.mean(places).unflatten(1, (self.num_groups, -1))
+            return groups.mean(2, keepdim=True).expand_as(groups).flatten(1)
+
+        mean = group_mean(x)
+        scale = torch.rsqrt((group_mean(x * x) - mean * mean).clamp_min(0) + self.eps)
+        scale = scale * self.weight if self.affine else scale
+        shift = self.bias - mean * scale if self.affine else -mean * scale
+
+        def spread(values: Tensor) -> Tensor:
+            # After `view`, the compiler would work these out again for every pixel.
+            ones = [1] * len(places)
+            return values.as_strided([*values.shape, *ones], [*values.stride(), *ones])
+
+        return x * spread(scale) + spread(shift)
 
 
 def doubled_then_convolved(x: Tensor, convolution: nn.Conv2d) -> Tensor:
