@@ -7,7 +7,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
 from typing import Any, Self, cast
@@ -123,6 +123,23 @@ class Backend:
         """The function as it runs here. Give it one shape of input: each is compiled anew."""
         return _compiled(function) if self.compiled else function
 
+    def compile_gradients(self, network: Network) -> Network:
+        """One compilation for batches of every size, used where their gradient is wanted."""
+        compiled = self.compile(_call)
+
+        def run(images: Tensor) -> Tensor:
+            if not images.requires_grad or len(images) == 1:  # each would compile again
+                return network(images)
+            images = images.clone(memory_format=torch.channels_last)
+            torch._dynamo.maybe_mark_dynamic(images, 0)
+            return compiled(network, images)
+
+        return run if self.compiled else network
+
+    def compiled_for(self, activations: float) -> Self:
+        worth = activations >= _ACTIVATIONS_WORTH_COMPILING[self.device.type]
+        return replace(self, compiled=worth and _can_compile(self.device))
+
     def prepare(self, module: nn.Module, *, constant: bool = False) -> Network:
         """Move a module here, and return it as a function with float32 inputs and outputs.
 
@@ -171,6 +188,10 @@ def _forward(module: nn.Module, device: str, dtype: torch.dtype, *inputs: Tensor
         return module(*inputs)
     with torch.autocast(device, dtype):
         return module(*inputs).float()
+
+
+def _call(network: Network, images: Tensor) -> Tensor:
+    return network(images)
 
 
 @cache

@@ -76,6 +76,11 @@ def is_outside(arch: str) -> bool:
     return " in " in arch
 
 
+def is_own_network(arch: str | None) -> bool:
+    """Only these are known to do the same at every call, and to compile for any batch."""
+    return arch is not None and not is_outside(arch) and not arch.startswith("timm:")
+
+
 def _timm_network(name: str, shape: Shape, classes: int) -> tuple[nn.Module, list[int]]:
     import timm  # slow to import, and most runs do without it
 

@@ -17,6 +17,7 @@ from proxygen.backend import Backend, Network, choose_device, fastest_dtype, mea
 from proxygen.batching import WITH_GRADIENTS, Batcher
 from proxygen.classifiers.frozen import backend_for, for_inference
 from proxygen.classifiers.loading import classifier_digest, load_onto, neighbours_digest
+from proxygen.classifiers.trained import is_own_network
 from proxygen.errors import Refused
 from proxygen.evaluation.diagnosis import refuse_other_order
 from proxygen.evaluation.gain import REAL_ONLY, WITH_PROXY
@@ -31,6 +32,8 @@ from proxygen.store.parts import Parts, Worker, fill, plan_spans, span, span_siz
 
 AWAITING_OTHERS = "This worker's shards are done. Run again when the others are, for the result."
 _IMAGES_TO_CHECK = 1000
+# APGD's for a test image, where half of them are robust.
+_SEARCH_PASSES = 1000
 
 # From a shard of test images to the columns of their results.
 Measure = Callable[[Evaluator], dict[str, Any]]
@@ -86,7 +89,12 @@ class Evaluation:
         if half.dtype == torch.float32:
             return None
         log.info("APGD searches in bfloat16, and float32 judges what it finds.")
-        return self._watched(for_inference(self.model, half))
+        network = for_inference(self.model, half)
+        if is_own_network(self.model.arch):
+            activations = self.model.activations(self.scored.dataset.shape)
+            work = activations * _SEARCH_PASSES * self.count / self.worker.count
+            network = half.compiled_for(work).compile_gradients(network)
+        return self._watched(network)
 
     def _watched(self, network: Network) -> Network:
         """One batch of AutoAttack can take many minutes, so progress shows from inside it."""
