@@ -19,10 +19,14 @@ from torch.utils._pytree import tree_leaves
 import proxygen
 from benchmarks.fast_path import eager_operations
 from proxygen import backend
+from proxygen.attacks.pgd import input_gradient, wrong_class_odds
 from proxygen.backend import Backend
 from proxygen.batching import count_activations
 from proxygen.classifiers.trained import new_classifier
+from proxygen.evaluation.runner import Evaluation
+from proxygen.generators.layers import Float32GroupNorm
 from proxygen.settings.common import Accelerated
+from proxygen.settings.inference import Evaluate
 from proxygen.settings.training import METHODS
 from proxygen.store.checkpoints import Checkpoints
 from proxygen.store.classes import Classes
@@ -32,7 +36,7 @@ from proxygen.training.step import Step
 
 SHORT = {"steps": 4, "batch_size": 8, "attack_steps": 2, "validation_count": 4, "crop": 1}
 # The host steps in within each of their batches.
-STEERED = {"free", "curriculum", "ensemble", "dropout-schedule", "liet"}
+STEERED = {"free", "curriculum", "ensemble", "dropout-schedule"}
 
 
 @pytest.mark.parametrize("has_bfloat16", [False, True])
@@ -175,6 +179,7 @@ def traced(monkeypatch):
         *({"method": name} for name in ("pgd", "trades", "mart", "fgsm", "fast", "smoothing")),
         *({"method": name} for name in ("adaptive-eps", "inner-interval", "atda", "yopo")),
         {"method": "nfgsm", "awp": 0.01},
+        {"method": "liet"},
         {"attack_steps": 4, "attack_warmup": 1, "eps_warmup": 0},
         {"method": "free", "option": {"replays": 2}},
         {"arch": "wrn-10-1", "attack_mode": "train", "norm": "l2"},
@@ -197,6 +202,34 @@ def test_a_generators_step_compiles_whole_and_once(traced, digits, tmp_path):
         for each in (False, True)
     )
     assert compiled.last["loss"] == pytest.approx(plain.last["loss"], rel=0.01)
+
+
+@pytest.mark.parametrize("affine", [False, True])
+def test_the_compiled_group_norm_is_torchs(affine, traced):
+    norm = Float32GroupNorm(3, 12, affine=affine)
+    for weight in norm.parameters():
+        weight.data.normal_()
+    x = 10 * torch.randn(4, 12, 1, 1) + torch.randn(4, 12, 5, 7) + 20
+    x, towards = x.to(memory_format=torch.channels_last).requires_grad_(), torch.randn_like(x)
+    mine, torchs = (
+        (y := each(x), torch.autograd.grad(y, [x, *norm.parameters()], towards))
+        for each in (backend._compiled(norm), norm)
+    )
+    torch.testing.assert_close(mine, torchs, atol=2e-4, rtol=1e-3)
+
+
+def test_a_long_evaluation_compiles_its_search_once(traced, robust, digits, monkeypatch):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: True)
+    monkeypatch.setattr(backend, "_can_compile", lambda device: True)
+    settings = Evaluate(model=robust, data=digits, attack="quick")
+    graphs = torch._dynamo.utils.counters["stats"]
+    before, plain = graphs["unique_graphs"], Evaluation(settings).half_network
+    monkeypatch.setitem(backend._ACTIVATIONS_WORTH_COMPILING, "cpu", 1e9)
+    compiled = Evaluation(settings).half_network
+    for count in (7, 8, 1, 2, 30):
+        images, odds = torch.rand(count, 1, 8, 8), wrong_class_odds(torch.arange(count) % 10)
+        torch.testing.assert_close(*(input_gradient(it, images, odds) for it in (compiled, plain)))
+    assert graphs["unique_graphs"] == before + 1
 
 
 class Recording(TorchDispatchMode):
@@ -226,28 +259,35 @@ class Recording(TorchDispatchMode):
         return result
 
 
-@pytest.mark.parametrize("name", [*sorted(set(METHODS) - STEERED), "generator"])
-def test_every_step_is_the_same_work_on_the_device(name, digits, tmp_path, monkeypatch):
-    work, recordings = Step.on_device, []
+@pytest.mark.parametrize("name", [*METHODS, "generator"])
+def test_steps_of_one_variant_are_the_same_work_on_the_device(
+    name, digits, labellers, tmp_path, monkeypatch
+):
+    work, variants = Step.on_device, {}
 
     def recorded(step):
+        variant, first = step.job.variant(), step.state.step == 0
         with Recording() as recording:
             work(step)
-        recordings.append(recording)
+        if not first:  # which makes the optimiser's state
+            variants.setdefault(variant, []).append(recording)
 
     monkeypatch.setattr(Step, "on_device", recorded)
     if name == "generator":
         proxygen.fit_generator(data=digits, steps=4, width=8, batch_size=4, out=tmp_path)
     else:
-        settings = SHORT | {"method": name}
-        proxygen.train(**settings, real=digits, arch="wrn-10-1", eps_warmup=0.9, out=tmp_path)
-    # The first step makes the optimiser's state.
-    _, second, *later = (each.operations for each in recordings)
-    assert len(second) > 100 and len(later) == 2
-    for operations in later:
-        for mine, theirs in zip(operations, second, strict=True):
-            assert mine == theirs
-    assert all("_local_scalar_dense" not in str(operation[0]) for operation in second)
+        settings = SHORT | {"method": name, "steps": 6, "attack_warmup": 1, "eps_warmup": 0.9}
+        settings |= {"ensemble": {"frozen": labellers}, "free": {"steps": 9}}.get(name, {})
+        proxygen.train(**settings, real=digits, arch="wrn-10-1", out=tmp_path)
+    if name in STEERED:
+        assert list(variants) == [None]
+        return
+    assert None not in variants and max(map(len, variants.values())) == 3
+    for first, *later in ([it.operations for it in each] for each in variants.values()):
+        assert len(first) > 100 and all("_local_scalar_dense" not in str(it[0]) for it in first)
+        for operations in later:
+            for mine, theirs in zip(operations, first, strict=True):
+                assert mine == theirs
 
 
 def test_training_goes_on_while_a_checkpoint_is_written(digits, tmp_path, monkeypatch):

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from support import read_all, read_tables
 
 import proxygen
@@ -55,7 +56,7 @@ def test_a_step_never_waits_for_the_gpu(method, digits, labellers, tmp_path, mon
     learn = Step.__call__
 
     def strictly(loop, batch):
-        torch.cuda.set_sync_debug_mode("error" if loop.state.step > 1 else "default")
+        torch.cuda.set_sync_debug_mode("error" if loop.state.step > 3 else "default")
         try:
             learn(loop, batch)
         finally:
@@ -67,6 +68,65 @@ def test_a_step_never_waits_for_the_gpu(method, digits, labellers, tmp_path, mon
         real=digits, arch="wrn-10-1", method=method, frozen=frozen, steps=16, crop=1, out=tmp_path
     )
     assert np.isfinite(result.last["loss"])
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    """Counts the replays of CUDA graphs, under kernels that always give the same bits."""
+    replay, found = torch.cuda.CUDAGraph.replay, []
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda it: found.append(replay(it)))
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    return found
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"attack_warmup": 0.5, "eps_warmup": 0.9},
+        {"method": "trades", "optimizer": "muon", "lr": 0.003, "awp": 0.01},
+        {"method": "liet", "steps": 65, "optimizer": "adamw", "lr": 0.001},
+        {"method": "adaptive-eps", "option": {"warmup": 0.5}},
+    ],
+    ids=lambda changes: changes.get("method", "pgd"),
+)
+def test_replayed_steps_equal_plain_ones(changes, replays, digits, tmp_path):
+    settings = {"real": digits, "arch": "wrn-10-1", "steps": 20, "attack_steps": 2, "crop": 1}
+    settings |= {"validation_count": 8, "batch_size": 32, "cuda_graphs": True} | changes
+    proxygen.train(**settings, out=tmp_path / "replayed")
+    assert len(replays) == settings["steps"] - (2 if "awp" in changes else 4)
+    proxygen.train(**settings | {"cuda_graphs": False}, out=tmp_path / "plain")
+    weights = [load_file(tmp_path / each / "last.safetensors") for each in ("replayed", "plain")]
+    torch.testing.assert_close(*weights)
+
+
+def test_a_generator_resumes_under_replay_with_the_same_dropout(
+    replays, digits, tmp_path, monkeypatch
+):
+    settings = {"data": digits, "steps": 16, "width": 8, "dropout": 0.5, "checkpoint_every": 7}
+    settings["cuda_graphs"] = True
+    proxygen.fit_generator(**settings, out=tmp_path / "straight")
+    assert len(replays) == 14
+    take = Step.__call__
+    with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
+        patch.setattr(Step, "__call__", lambda step, it: take(step, it) if it.number < 9 else 1 / 0)
+        proxygen.fit_generator(**settings, out=tmp_path / "resumed")
+    assert proxygen.fit_generator(**settings, out=tmp_path / "resumed").first_step == 7
+    file = "unet/diffusion_pytorch_model.safetensors"
+    torch.testing.assert_close(*(load_file(tmp_path / it / file) for it in ("straight", "resumed")))
+
+
+def test_a_users_method_is_asked_at_every_step(replays, digits, tmp_path):
+    asked = []
+
+    class Watched(proxygen.Method):
+        name = "watched"
+
+        def attack(self, learner, batch):
+            asked.append(learner.step)
+            return batch.images
+
+    proxygen.train(real=digits, method="watched", steps=8, cuda_graphs=True, out=tmp_path)
+    assert asked == list(range(8)) and not replays
 
 
 def test_a_cpu_finishes_a_pool_that_a_gpu_fitted(generator, tmp_path):

@@ -23,8 +23,11 @@ class AdaptiveEps(Method):
         # In units of ε.
         learner.state["radii"] = learner.zeros(learner.real_count) + 1
 
+    def phase(self, learner: Learner) -> str:
+        return "warm-up" if learner.progress <= self.warmup else "adapting"
+
     def attack(self, learner: Learner, batch: Batch) -> Tensor:
-        if learner.progress <= self.warmup:
+        if self.phase(learner) == "warm-up":
             return learner.pgd(batch)
         frozen, table = learner.frozen(), learner.state["radii"]
 

@@ -24,6 +24,9 @@ class Curriculum(Method):
             "best": torch.tensor(-1.0),
         }
 
+    def phase(self, learner: Learner) -> None:
+        return None
+
     def attack(self, learner: Learner, batch: Batch) -> Tensor:
         strength, threat, clean = int(learner.state["strength"]), learner.threat, batch.images
         frozen, images = learner.frozen(), clean.clone()

@@ -25,6 +25,9 @@ class DropoutSchedule(Method):
         if not any(isinstance(module, _ACTIVATIONS) for module in learner.model.modules()):
             raise Refused(f"{learner.model.name} has no activation modules to put dropout after.")
 
+    def phase(self, learner: Learner) -> None:
+        return None
+
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
         keep = 1 - self.probability * max(0, 1 - learner.progress / self.duration)
 

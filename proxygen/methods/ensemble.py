@@ -14,6 +14,9 @@ class Ensemble(FGSM):
 
     name = "ensemble"
 
+    def phase(self, learner: Learner) -> None:
+        return None
+
     def attack(self, learner: Learner, batch: Batch) -> Tensor:
         turn = batch.choose(len(learner.sources) + 1)
         source = learner.sources[turn - 1] if turn else learner.frozen()

@@ -20,6 +20,9 @@ class Free(Method):
     def start(self, learner: Learner) -> None:
         learner.state["delta"] = learner.zeros(learner.batch_size, *learner.shape)
 
+    def phase(self, learner: Learner) -> None:
+        return None
+
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
         threat, carried = learner.threat, learner.state["delta"]
         delta = carried[batch.ranks.rows]

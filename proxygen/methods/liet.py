@@ -2,6 +2,7 @@ from collections.abc import Iterator
 
 import torch
 from torch import Tensor
+from torch._functorch import config as autograd_config
 
 from proxygen.attacks.pgd import divergence, input_gradient
 from proxygen.methods.batch import Batch
@@ -18,7 +19,6 @@ class LIET(Method):
 
     name = "liet"
     supports_l2 = False
-    compilable = False  # it goes back through one forward pass twice
     weight: float = setting("The divergence's weight at the last step.", default=100.0, at_least=0)
     smoothing: float = setting(
         "The share of the target that is spread over other classes.",
@@ -29,13 +29,20 @@ class LIET(Method):
 
     def start(self, learner: Learner) -> None:
         learner.state["patterns"] = learner.zeros(learner.classes, *learner.shape)
-        learner.state["steps"] = torch.tensor(0)  # on the CPU, since it steers the step
+
+    def phase(self, learner: Learner) -> str:
+        return "plain" if learner.step % _REFRESH_EVERY else "refresh"
 
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
-        threat, clean = learner.threat, batch.images
-        if learner.state["steps"] % _REFRESH_EVERY == 0:
+        if self.phase(learner) == "refresh":
             self._refresh_patterns(learner, batch)
-        learner.state["steps"] += 1
+        # It goes back through one forward pass twice, so a compiled one must leave what it saved.
+        with autograd_config.patch(donated_buffer=False):
+            loss = batch.backward(self._losses(learner, batch))
+        yield loss
+
+    def _losses(self, learner: Learner, batch: Batch) -> Tensor:
+        threat, clean = learner.threat, batch.images
 
         # The class's pattern, partly replaced by noise.
         projected = learner.full_threat.eps <= _LARGEST_PROJECTED_EPS
@@ -56,15 +63,15 @@ class LIET(Method):
         middle = torch.logaddexp(before.log_softmax(dim=1), after.log_softmax(dim=1))
         apart = (divergence(before, middle) + divergence(after, middle)) / 2
         loss = self._cross_entropy(after, batch.labels, batch.uniform(learner.classes))
-        yield batch.backward(loss + self.weight * learner.progress * apart)
+        return loss + self.weight * learner.progress_on_device * apart
 
     def _refresh_patterns(self, learner: Learner, batch: Batch) -> None:
         """For each class, the FGSM direction on a grey image."""
         patterns, draws = learner.state["patterns"], batch.common(learner.classes, learner.classes)
         labels, grey = torch.arange(len(patterns), device=draws.device), 0 * patterns + 0.5
-        learner.model.eval()
-        gradient, _ = input_gradient(learner, grey, lambda z: self._cross_entropy(z, labels, draws))
-        learner.model.train()
+        model = learner.model.eval()  # uncompiled, since this batch has another size
+        gradient, _ = input_gradient(model, grey, lambda z: self._cross_entropy(z, labels, draws))
+        model.train()
         patterns.copy_(learner.threat.steepest(gradient))
 
     def _cross_entropy(self, logits: Tensor, labels: Tensor, draws: Tensor) -> Tensor:

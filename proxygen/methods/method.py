@@ -1,7 +1,7 @@
 """What a training method is, and what it is given to work with."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any, ClassVar, cast
@@ -38,17 +38,19 @@ class Learner:
     real_count: int = 0
     batch_size: int = 0
     progress: float = 0.0  # the share of the run that this step completes
+    step: int = 0  # counting from 0
     # Saved in checkpoints. It must be equal on all ranks, and be updated in place.
     state: dict[str, Tensor] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self._network = self.backend.prepare(self.model)
         self._step = self.backend.compile(projected_step)
-        self._eps = self.zeros()
-        self.set_progress(self.progress)
+        self._eps, self.progress_on_device = self.zeros(), self.zeros()
+        self.set_progress(self.progress, self.step)
 
-    def set_progress(self, progress: float) -> None:
-        self.progress = progress
+    def set_progress(self, progress: float, step: int) -> None:
+        self.progress, self.step = progress, step
+        self.progress_on_device.fill_(progress)
         self._eps.fill_(self.full_threat.eps * self._risen(self.eps_warmup))
 
     def _risen(self, warmup: float | None) -> float:
@@ -167,6 +169,10 @@ class Method(Settings):
 
     def start(self, learner: Learner) -> None:
         """Put the method's own tensors in `learner.state`. A resumed run then overwrites them."""
+
+    def phase(self, learner: Learner) -> Hashable | None:
+        """Equal for steps in which Python decides alike, or None if it decides anew in each."""
+        return 0
 
     def attack(self, learner: Learner, batch: Batch) -> Tensor:
         """The images to train on."""

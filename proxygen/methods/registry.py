@@ -38,6 +38,10 @@ def method_neighbours(method: Method) -> list[str]:
     return _plugins[type(method)].neighbours() if type(method) in _plugins else []
 
 
+def is_built_in(method: Method) -> bool:
+    return type(method).__module__.startswith("proxygen.methods.")
+
+
 def _method_class(name: str) -> type[Method]:
     file, _, attribute = name.rpartition(":")
     if file.endswith(".py"):

@@ -62,19 +62,20 @@ def _gradient_seconds(network: Network, backend: Backend, pixels: Bytes) -> floa
 
 def step_seconds(loop: Loop) -> float:
     """The mean over steps from all through the run, since a warm-up makes the first ones cheap."""
-    state, marks, taken = loop.state, list[float](), 0
+    state, seconds, taken = loop.state, 0.0, 0
     loop.job.model.train()
     with (
         own_random_state(loop.job.backend.device),
         closing(loop.batches.stream(itertools.count(), Ranks())) as batches,
     ):
-        while loop.recipe.steps and (len(marks) < 2 or marks[-1] - marks[0] < _TRAINING_SECONDS):
-            before = state.step = int(len(marks) * _GOLDEN % 1 * loop.recipe.steps)
+        while loop.recipe.steps and seconds < _TRAINING_SECONDS:
+            start, tried = time.perf_counter(), state.batches
+            before = state.step = int(tried * _GOLDEN % 1 * loop.recipe.steps)
             loop.step(next(batches))
             loop.step.losses.tolist()  # waits for the device
-            taken += (state.step - before) * bool(marks)  # the first step sets things up
-            marks.append(time.perf_counter())
-    return (marks[-1] - marks[0]) / taken if taken else 0.0
+            if tried and not loop.step.prepared_graph:  # the first step sets things up too
+                seconds, taken = seconds + time.perf_counter() - start, taken + state.step - before
+    return seconds / taken if taken else 0.0
 
 
 def validation_seconds(setup: Setup, full: object) -> float:

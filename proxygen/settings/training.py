@@ -62,6 +62,12 @@ class Training(Accelerated, Seeded, WritesFolder):
         recorded=False,
         group="Checkpoints",
     )
+    cuda_graphs: bool = setting(
+        "On one GPU, replay steps as CUDA graphs. This has not run on a GPU yet.",
+        default=False,
+        recorded=False,
+        group="Machine",
+    )
 
     def check(self) -> None:
         super().check()

@@ -183,13 +183,13 @@ class BatchBuffers:
         channels, height, width = batches.real.reader.shape
         self._pixels = weights.new_zeros(len(weights), height, width, channels, dtype=torch.uint8)
         labels, real_rows = (torch.zeros_like(weights, dtype=torch.long) for _ in range(2))
-        generator = torch.Generator(backend.device)
+        self.generator = torch.Generator(backend.device)
         self._batch = Batch(
-            self._pixels, labels, weights, real_rows, batches.mixture.size, generator, ranks
+            self._pixels, labels, weights, real_rows, batches.mixture.size, self.generator, ranks
         )
 
     def fill(self, loaded: Loaded) -> None:
-        self._batch.generator.manual_seed(derive_seed(self._batches.seed, "batch", loaded.number))
+        self.generator.manual_seed(derive_seed(self._batches.seed, "batch", loaded.number))
         self._backend.upload(loaded.images.pixels, self._pixels)
         self._backend.upload(loaded.real_rows, self._batch.real_rows)
         if loaded.images.labels is not None:

@@ -1,7 +1,7 @@
 """Training a classifier with a method, and choosing its best weights on held-out images."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from dataclasses import asdict
 from typing import Any
 
@@ -10,15 +10,12 @@ import torch
 from torch import Tensor, nn
 
 from proxygen.attacks.threat import Threat
-from proxygen.backend import (
-    Backend,
-    measuring,
-)
+from proxygen.backend import Backend, measuring
 from proxygen.batching import WITH_GRADIENTS, Batcher, count_activations
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.frozen import backend_for, for_inference
 from proxygen.classifiers.initial import initial_classifier, with_init
-from proxygen.classifiers.trained import is_outside, to_model_files
+from proxygen.classifiers.trained import is_outside, is_own_network, to_model_files
 from proxygen.evaluation.diagnosis import is_at_chance, lost_classes
 from proxygen.evaluation.suites import gradient_suite
 from proxygen.evaluation.verdicts import UNBROKEN, Evaluator
@@ -26,6 +23,7 @@ from proxygen.methods.batch import Batch
 from proxygen.methods.method import Learner, Method
 from proxygen.methods.natural import Natural
 from proxygen.methods.pgd import PGD
+from proxygen.methods.registry import is_built_in
 from proxygen.ranks import Ranks
 from proxygen.settings.training import ClassifierTraining, FitClassifier
 from proxygen.store.folder import Folder
@@ -57,8 +55,16 @@ class ClassifierJob(Job):
         learner.real_count = len(images.train)
         method.start(learner)
 
-    def set_progress(self, progress: float) -> None:
-        self.learner.set_progress(progress)
+    def set_progress(self, progress: float, step: int) -> None:
+        self.learner.set_progress(progress, step)
+
+    def variant(self) -> Hashable | None:
+        learner, method = self.learner, self._method
+        # Outside code may decide in Python at every step, and a replay would never ask it again.
+        if not (is_own_network(learner.model.arch) and is_built_in(method)):
+            return None
+        phase = method.phase(learner)
+        return None if phase is None else (phase, learner.attack_steps)
 
     def gradients(self, batch: Batch) -> Iterator[Tensor]:
         return self._method.gradients(self.learner, batch)

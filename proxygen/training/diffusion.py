@@ -1,6 +1,6 @@
 """Training a generator on its denoising loss."""
 
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 import numpy as np
 import torch
@@ -25,6 +25,9 @@ class DiffusionJob(Job):
         self._generator = generator
         self._network = backend.prepare(generator.network())
         self._rows = backend.tensor(np.array(rows)) if rows else None
+
+    def variant(self) -> Hashable:
+        return 0
 
     def gradients(self, batch: Batch) -> Iterator[Tensor]:
         noise, times = batch.normal(*self._generator.shape), batch.uniform()

@@ -137,7 +137,7 @@ class Loop:
         job, batches, settings = setup.job, setup.batches, setup.settings
         self.job, self.batches, self.folder, self.ranks = job, batches, folder, ranks
         self.recipe = settings.build(Recipe)
-        self.step = Step(job, batches, self.recipe, ranks)
+        self.step = Step(job, batches, self.recipe, ranks, cuda_graphs=settings.cuda_graphs)
         self.state, self.checkpoints = self.step.state, Checkpoints(folder.path)
         self.checkpoint_every = settings.checkpoint_every or max(10, self.recipe.steps // 20)
         self.disk = Background()

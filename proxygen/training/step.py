@@ -1,11 +1,11 @@
 """One step's work on the device: a job's gradients, the optimiser and the moving average.
 
 Whatever differs between steps is first copied into fixed tensors. The device then gets the same
-operations on the same inputs at every step, which is what a CUDA graph needs.
+operations on the same inputs at every step, so a GPU can replay them as a CUDA graph.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from proxygen.noise import derive_seed
 from proxygen.ranks import Ranks
 from proxygen.training.batches import BatchBuffers, Batches, Loaded
 from proxygen.training.checkpoints import State, Weights
+from proxygen.training.graphs import StepGraphs
 from proxygen.training.optimiser import Average, Recipe
 
 
@@ -33,8 +34,12 @@ class Job(ABC):
     # The key of `validate`'s result by which the best weights are chosen.
     score = ""
 
-    def set_progress(self, progress: float) -> None:  # noqa: B027
-        """Called before each batch, with the share of the run that its first step completes."""
+    def set_progress(self, progress: float, step: int) -> None:  # noqa: B027
+        """Called before each batch, with its first step and the share of the run that this ends."""
+
+    def variant(self) -> Hashable | None:
+        """Equal for steps that give the device the same operations. None promises nothing."""
+        return None
 
     @abstractmethod
     def gradients(self, batch: Batch) -> Iterator[Tensor]:
@@ -55,7 +60,9 @@ class Job(ABC):
 
 
 class Step:
-    def __init__(self, job: Job, batches: Batches, recipe: Recipe, ranks: Ranks) -> None:
+    def __init__(
+        self, job: Job, batches: Batches, recipe: Recipe, ranks: Ranks, *, cuda_graphs: bool
+    ) -> None:
         self.job, self.recipe, self.ranks = job, recipe, ranks
         self._buffers = BatchBuffers(batches, job.backend, ranks)
         # The learning rate, and the step's weight in the moving average.
@@ -68,6 +75,9 @@ class Step:
             recipe.new_optimizer(job.model, job.backend),
             {**job.state, "losses": self.losses},
         )
+        replays = cuda_graphs and job.backend.device.type == "cuda" and ranks.count == 1
+        self._graphs = StepGraphs(self._buffers.generator) if replays else None
+        self.prepared_graph = False  # whether the last call did, and so took unusually long
         self._weights = list(job.model.parameters())
         buffers = job.model.state_dict(keep_vars=True).values()
         self._statistics = [
@@ -83,8 +93,13 @@ class Step:
         self._set_scalars()
         seed = derive_seed(recipe.seed, "dropout", step, self.ranks.rank)
         seed_globally(self.job.backend.device, seed)
-        self.job.set_progress((step + 1) / recipe.steps)
-        self.on_device()
+        self.job.set_progress((step + 1) / recipe.steps, step)
+        if self._graphs and (variant := self.job.variant()) is not None:
+            self.prepared_graph = variant not in self._graphs
+            self._graphs.run(self.on_device, variant)
+            self.state.step = step + 1  # a replay runs no Python
+        else:
+            self.on_device()
         self.state.batches += 1
 
     def on_device(self) -> None:
