@@ -141,7 +141,8 @@ def test_shipped_pipelines_run_scaled_down(name, generator, samples, tmp_path):
     if name == "semi-supervised":
         overrides += [f"unlabelled={samples}"]
     else:
-        overrides += [f"generator.init={generator}", "generator.steps=2", "samples.count=100"]
+        overrides += ["generator.steps=2", "samples.count=100"]
+        overrides += ["generator.width=8" if name == "mnist" else f"generator.init={generator}"]
     result = proxygen.run(pipeline=name, set=overrides, out=tmp_path)
     assert [row["trained_on"] for row in result.comparison] == ["real only", "real + proxy"]
     assert (
