@@ -2,10 +2,12 @@
 
 Stock is what users run today. Tuned is what an expert gets in an afternoon: half precision
 where the device has it, channels-last, torch.compile, a fused optimiser and the best batch size.
+On a GPU it also trains under torch.compile's CUDA graphs, and writes images on a second thread.
 """
 
 import os
 import runpy
+from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 import numpy as np
@@ -21,13 +23,14 @@ from benchmarks.harness import tick
 from proxygen.backend import fastest_dtype
 
 
-def tune(model, device, tuned):
+def tune(model, device, tuned, *, graphs=False):
     model.to(device)
     if not tuned:
         return model
     torch.backends.cudnn.benchmark = True
     model.to(memory_format=torch.channels_last)
-    return torch.compile(model, dynamic=False)
+    mode = "reduce-overhead" if graphs and device == "cuda" else None
+    return torch.compile(model, dynamic=False, mode=mode)
 
 
 def precision(device, tuned, on_gpu):
@@ -62,7 +65,7 @@ def sample(model, noise, new_scheduler, batch, device, tuned, out):
             x = scheduler.step(output.float(), timestep, x).prev_sample
         return x
 
-    write_samples(draw, noise, batch, device, out)
+    write_samples(draw, noise, batch, device, tuned, out)
 
 
 @torch.no_grad()
@@ -88,7 +91,7 @@ def sample_edm(noise, steps, batch, device, tuned, out):
             x = scheduler.step(output.float(), time, x).prev_sample
         return x
 
-    write_samples(draw, noise, batch, device, out)
+    write_samples(draw, noise, batch, device, tuned, out)
 
 
 @torch.no_grad()
@@ -105,16 +108,21 @@ def sample_plugin(file, noise, batch, device, tuned, out):
         with half(device, tuned, torch.bfloat16):
             return 2 * generator(x, None) - 1
 
-    write_samples(draw, noise, batch, device, out)
+    write_samples(draw, noise, batch, device, tuned, out)
 
 
-def write_samples(draw, noise, batch, device, out):
-    with webdataset.TarWriter(str(out / "000000.tar")) as shard:
+def write_samples(draw, noise, batch, device, tuned, out):
+    def write(first, pixels):
+        for row, image in enumerate(pixels.squeeze(3).numpy()):
+            shard.write({"__key__": f"{first + row:010d}", "png": image})
+
+    with webdataset.TarWriter(str(out / "000000.tar")) as shard, ThreadPoolExecutor(1) as thread:
         for number, x in enumerate(torch.load(noise).split(batch)):
             x = draw(x.to(device), number * batch + torch.arange(len(x), device=device))
             pixels = ((x + 1) * 127.5).round().clamp(0, 255).byte().permute(0, 2, 3, 1).cpu()
-            for row, image in enumerate(pixels.squeeze(3).numpy()):
-                shard.write({"__key__": f"{number * batch + row:010d}", "png": image})
+            written = thread.submit(write, number * batch, pixels)
+            if not (tuned and device == "cuda"):
+                written.result()
             tick(len(x))
 
 
@@ -161,11 +169,12 @@ def pgd(model, images, labels, steps, eps=8 / 255):
 
 def train(build, arrays, batch, steps, attack_steps, device, tuned, out):
     model = build()
-    network = tune(model, device, tuned)
+    network = tune(model, device, tuned, graphs=True)
     optimizer = torch.optim.SGD(
         model.parameters(), 0.01, 0.9, weight_decay=5e-4, fused=tuned or None
     )
     for images, labels in batches(arrays, batch, steps, device):
+        optimizer.zero_grad()
         with half(device, tuned, torch.bfloat16):
             if attack_steps:
                 model.eval().requires_grad_(not tuned)
@@ -173,7 +182,6 @@ def train(build, arrays, batch, steps, attack_steps, device, tuned, out):
                 model.train().requires_grad_(True)
         with half(device, tuned, torch.bfloat16):
             loss = functional.cross_entropy(network(images), labels)
-        optimizer.zero_grad()
         loss.backward()
         optimizer.step()
         tick(batch)

@@ -15,6 +15,7 @@ import proxygen
 from benchmarks import baselines, edm, inputs
 from benchmarks.harness import Case, both_interfaces, command_line, in_python
 from proxygen.classifiers.trained import new_classifier
+from proxygen.commands import COMMANDS
 from proxygen.generators.loading import load_generator
 from proxygen.generators.samplers import choose_levels
 from proxygen.ranks import Ranks
@@ -27,7 +28,7 @@ from proxygen.training.batches import Augmentation, Batches, Mixture
 
 GPU = torch.cuda.is_available()
 DEVICE = "cuda" if GPU else "cpu"
-STEPS = 20 if GPU else 5
+STEPS = 12 if GPU else 5
 
 
 def peers(job, *arguments):
@@ -47,7 +48,11 @@ def all_close(values, **tolerance):
 
 def ours(command, **settings):
     """These jobs stand for long ones, which are compiled by default."""
-    return {"proxygen": partial(in_python, command, settings | {"compile": True})}
+    job = partial(in_python, command, settings | {"compile": True})
+    if not (GPU and "cuda_graphs" in COMMANDS[command].settings.names()):
+        return {"proxygen": job}
+    replayed = partial(in_python, command, settings | {"compile": True, "cuda_graphs": True})
+    return {"proxygen": job, "proxygen, CUDA graphs": replayed}
 
 
 def _dpm_solver(timesteps):
@@ -59,8 +64,8 @@ def _dpm_solver(timesteps):
 def sample(root, title="`sample`, CIFAR-10 UNet", batches=8, batch=16, flops=12.1e9, **unet):
     """Network evaluations a second, with one sampler for all."""
     model = inputs.random_generator(root / "model", **unet)
-    generator, batch = load_generator(str(model)), batch * (64 if GPU else 1)
-    count = batches * batch
+    generator, batch = load_generator(str(model)), batch * (32 if GPU else 1)
+    count = (batches + 2 * GPU) * batch
     noise = inputs.saved_noise(root, generator.shape, count)
     timesteps = [level.timestep for level in choose_levels(generator.sigmas, STEPS, "quadratic")]
 
@@ -109,7 +114,7 @@ def train(
     root,
     arch="resnet18",
     batch=256 if GPU else 32,
-    steps=400 if GPU else 14,
+    steps=100 if GPU else 14,
     classes=10,
     attack_steps=10,
 ):
@@ -156,7 +161,7 @@ def own_network(root, arch, function, steps, compile):
     )
 
 
-def fit_generator(root, batch=128 if GPU else 16, steps=200 if GPU else 14):
+def fit_generator(root, batch=128 if GPU else 16, steps=50 if GPU else 14):
     model, shards = inputs.random_generator(root / "model"), inputs.random_shards(root, 5_000)
     mine = ours(
         "fit generator",
@@ -185,8 +190,8 @@ def fit_generator(root, batch=128 if GPU else 16, steps=200 if GPU else 14):
     )
 
 
-def label(root, count=200_000 if GPU else 4_096, from_timm=False):
-    shards = inputs.random_shards(root / "pool", min(count, 100_000), classes=0)
+def label(root, count=60_000 if GPU else 4_096, from_timm=False):
+    shards = inputs.random_shards(root / "pool", count, classes=0)
     if from_timm:
         timm.models.save_for_hf(
             timm.create_model("resnet18", num_classes=10), root / "timm", safe_serialization=True
@@ -216,7 +221,7 @@ def label(root, count=200_000 if GPU else 4_096, from_timm=False):
     contenders |= ours("label", images=shards, classifier=models)
     return Case(
         title,
-        min(count, 100_000),
+        count,
         "images",
         contenders,
         lambda folders: all_close(map(confidences, folders.values()), atol=0.01),
@@ -352,7 +357,7 @@ SUITES = {
         ),
         "label-timm": partial(label, count=20_000 if GPU else 1_600, from_timm=True),
         "fit-classifier": partial(train, attack_steps=0, batch=64, steps=1000 if GPU else 62),
-        "fit-classifier-256": partial(train, attack_steps=0, batch=256, steps=1000 if GPU else 11),
+        "fit-classifier-256": partial(train, attack_steps=0, batch=256, steps=300 if GPU else 11),
         "fit-generator": fit_generator,
     },
 }

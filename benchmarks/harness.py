@@ -26,8 +26,8 @@ H100_FLOPS = 798e12
 COLUMNS = ("Work", "By", "Rate", "Spread", "× stock", "× tuned", "Start-up", "Memory", "Of floor")
 
 
-# The first batches compile and fill caches, so the steady rate is taken after them.
-WARM_BATCHES = 2
+# The first batches compile, fill caches and record CUDA graphs, so the steady rate follows them.
+WARM_BATCHES = 4 if torch.cuda.is_available() else 2
 _ticks = []
 
 
@@ -53,8 +53,16 @@ class Timing:
 
 
 def tick(amount):
-    """A contender has finished a batch."""
-    _ticks.append((time.perf_counter(), amount))
+    """A contender has finished a batch, or queued it on a GPU, which then tells the time."""
+    if torch.cuda.is_initialized():
+        (moment := torch.cuda.Event(enable_timing=True)).record()
+    else:
+        moment = time.perf_counter()
+    _ticks.append((moment, amount))
+
+
+def _seconds_between(first, second):
+    return second - first if isinstance(first, float) else first.elapsed_time(second) / 1000
 
 
 def in_python(command, settings, out):
@@ -123,7 +131,7 @@ def _time(job, out, repeats, steady):
     stretches = seconds[1:] or seconds
     typical = statistics.median(stretches)
     if steady:
-        times, amounts = np.array(_ticks).T
+        times, amounts = np.array([(_seconds_between(_ticks[0][0], at), n) for at, n in _ticks]).T
         done = amounts.cumsum()
         marks = np.linspace(WARM_BATCHES - 1, len(times) - 1, 4).astype(int)
         stretches = np.diff(times[marks]) / np.diff(done[marks]) * done[-1]
