@@ -165,7 +165,7 @@ def other_network(path, part, kind):
     ("write", "words"),
     [
         (lambda path: path.write_bytes(pickle.dumps({"ema": Trap()})), r"calls \w+.mkdir"),
-        (lambda path: path.write_bytes(pickle.dumps({"ema": StorageTrap()})), "Weights only"),
+        (lambda path: path.write_bytes(pickle.dumps({"ema": StorageTrap()})), r"calls \w+.mkdir"),
         (lambda path: path.write_bytes(pickle.dumps({"G": 1})), "no network under `ema`"),
         (lambda path: path.write_bytes(b"<html>"), "not a whole"),
         (lambda path: snapshot() and path.write_bytes(path.read_bytes()[:-999]), "not a whole"),

@@ -4,22 +4,18 @@ Each module in one is a call that would execute its class's source, which the fi
 Here that call makes an inert record.
 """
 
-import io
-import math
-import pickle
 import re
-from collections import OrderedDict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from proxygen.errors import Refused
 from proxygen.generators.ddpmpp import Architecture
 from proxygen.generators.edm import EDM
 from proxygen.generators.generator import OTHER_WAYS
+from proxygen.pickles import TensorUnpickler
 
 _MAX_BYTES, _MAX_SIDE, _MAX_DEPTH = 4 * 2**30, 1024, 5
 _MAX_MODULES = 10_000
@@ -59,30 +55,11 @@ class _Record:
                 yield from child.modules(f"{path}{name}.")
 
 
-def _tensor(storage: Any, offset: int, size: Any, stride: Any, *ignored: object) -> Tensor:
-    flat = torch.empty(0, dtype=storage.dtype).set_(storage._untyped_storage)
-    if math.prod(size) > len(flat):
-        raise ValueError("a tensor claims more than the file holds")
-    return flat.as_strided(size, stride, offset)
-
-
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(TensorUnpickler):
     def find_class(self, module: str, name: str) -> Any:
-        """Whatever is handed out is made anew, since a pickle can set attributes on it."""
         match f"{module}.{name}".replace("numpy.core", "numpy._core"):
-            case "collections.OrderedDict":
-                return OrderedDict
-            case "builtins.set" | "__builtin__.set":
-                return set
             case "dnnlib.util.EasyDict":
                 return type("EasyDict", (dict,), {})
-            case "torch.storage._load_from_bytes":
-                # The real one loads without restrictions.
-                return lambda content: torch.load(io.BytesIO(content), "cpu", weights_only=True)
-            case "torch._utils._rebuild_tensor_v2":
-                return lambda *arguments: _tensor(*arguments)
-            case "torch._utils._rebuild_parameter":
-                return lambda tensor, *ignored: tensor
             case (
                 "torch_utils.persistence._reconstruct_persistent_obj"
                 | "torch.nn.modules.container.ModuleDict"
@@ -90,7 +67,7 @@ class _Unpickler(pickle.Unpickler):
                 | "numpy._core.multiarray.scalar"
             ):
                 return type("Record", (_Record,), {})
-        raise pickle.UnpicklingError(f"it calls {module}.{name}, which proxygen will not run")
+        return super().find_class(module, name)
 
 
 def read_snapshot(path: Path, family: str | None = None, dropout: float = 0.0) -> EDM:
