@@ -17,7 +17,7 @@ _CPU_ACTIVATIONS = 64_000_000
 # With fewer images it spends its time reading weights, so larger networks get up to this many.
 _CPU_IMAGES = 16
 _GPU_BYTES_AN_ACTIVATION = 8
-# For a network whose operations cannot be seen, such as TorchScript.
+# For a network whose operations cannot be seen, such as a C++ extension.
 _MIN_ACTIVATIONS_AN_INPUT = 32
 # The backward pass computes as many again.
 WITH_GRADIENTS = 2

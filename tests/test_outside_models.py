@@ -61,7 +61,7 @@ def verdicts(model, data, out, **settings):
         ("z[:, :, None, None]", "Net()"),
         ("z", "torch.nn.DataParallel(Net())"),
         ("z.flip(1)", "torch.nn.DataParallel(Net(list('9876543210')))"),
-        ("(z - 20).sigmoid()", "torch.jit.trace(Net(), torch.rand(2, 1, 8, 8))"),
+        ("torch.ops.aten.sigmoid.default(z - 20)", "Net()"),
     ],
 )
 def test_the_same_predictions_get_the_same_verdicts(expression, result, robust, digits):
@@ -71,7 +71,7 @@ def test_the_same_predictions_get_the_same_verdicts(expression, result, robust, 
 @pytest.mark.parametrize(
     ("expression", "result", "words"),
     [
-        ("(z + 40).sigmoid()", "torch.jit.trace(Net(), torch.rand(2, 1, 8, 8))", "round to 0 or 1"),
+        ("torch.ops.aten.sigmoid.default(z + 40)", "Net()", "round to 0 or 1"),
         ("{'a': z, 'b': z}", "Net()", "returns a, b, and no `logits`"),
         ("z.argmax(1)", "Net()", "one logit a class"),
         ("z.flip(1)", "Net()", "another order"),

@@ -83,7 +83,7 @@ def _scores(output: object, count: int) -> Tensor:
 
 
 class _LastSquash(TorchFunctionMode):
-    """Keeps the last call of a sigmoid or a softmax. It cannot see into TorchScript."""
+    """Keeps the last call of a sigmoid or a softmax. It misses those in an exported graph."""
 
     name: Literal["softmax", "sigmoid"] | None = None
     argument: Tensor
