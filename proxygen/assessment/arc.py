@@ -77,7 +77,7 @@ def arc(
 def area(margins_by_discriminator: np.ndarray) -> float:
     """Accuracy at ε is the share of margins above ε, so each curve is a staircase."""
     rows = np.sort(margins_by_discriminator.reshape(len(margins_by_discriminator), -1))
-    edges = np.unique(np.append(rows, 0))
+    edges = np.union1d(rows, [0.0])
     broken = np.min([np.searchsorted(row, edges[:-1], side="right") for row in rows], axis=0)
     return float(np.maximum(0.5 - broken / rows.shape[1], 0) @ np.diff(edges))
 
