@@ -17,9 +17,13 @@ from proxygen.pipeline.budget import plan_within
 from proxygen.pipeline.plan import Planner
 from proxygen.pipeline.rehearsal import Cost, Rehearsal
 from proxygen.pipeline.steps import read_pipeline
+from proxygen.ranks import Ranks
 from proxygen.settings.pipelines import Run
+from proxygen.settings.training import Train
+from proxygen.stages.train import set_up
 from proxygen.store.folder import Folder
 from proxygen.store.records import Shape
+from proxygen.training.loop import Loop
 
 SHORT = ["data=digits", "fit_generator.steps=10", "fit_classifier.steps=30", "sample.count=300"]
 SHORT += ["evaluate.attack=fgsm", "train.arch=tiny", "train.validation_count=8", "sample.steps=2"]
@@ -201,3 +205,14 @@ def test_a_run_names_the_baseline_if_the_proxy_does_harm(digits, tmp_path):
     ran = proxygen.run(pipeline=tmp_path / "p.toml", set="eps=0.05", out=tmp_path / "run")
     assert ran.better_model == "baseline" and ran.comparison[0]["eps"] == 0.05
     assert str(ran).endswith(f"better model is {tmp_path}/run/baseline.")
+
+
+def test_timing_ends_for_a_method_that_takes_no_step(digits, tmp_path):
+    class Idle(proxygen.Method):
+        name = "idle"
+
+        def gradients(self, learner, batch):
+            yield from ()
+
+    setup = set_up(Train(real=digits, method="idle", steps=4, out=tmp_path))
+    assert stopwatch.step_seconds(Loop(setup, setup.claim(Ranks()), Ranks())) == 0

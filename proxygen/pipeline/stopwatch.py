@@ -68,7 +68,7 @@ def step_seconds(loop: Loop) -> float:
         own_random_state(loop.job.backend.device),
         closing(loop.batches.stream(itertools.count(), Ranks())) as batches,
     ):
-        while loop.recipe.steps and (not taken or seconds < _TRAINING_SECONDS):
+        while loop.recipe.steps and seconds <= _TRAINING_SECONDS:
             start, tried = time.perf_counter(), state.batches
             before = state.step = int(tried * _GOLDEN % 1 * loop.recipe.steps)
             loop.step(next(batches))
