@@ -1,4 +1,4 @@
-"""An attack made for `--arch binary`, whose threshold could mislead one that moves pixels.
+"""An attack made for `--arch strokes`, whose threshold could mislead one that moves pixels.
 
     python -m benchmarks.past_threshold RUN/model-test --model RUN/model --data RUN/real
 

@@ -56,7 +56,7 @@ def test_architectures_have_their_published_sizes(arch, weights):
 
 
 @pytest.mark.parametrize(
-    "arch", ["small", "binary", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"]
+    "arch", ["small", "strokes", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"]
 )
 def test_the_frozen_copy_follows_the_model_and_leaves_it_alone(arch):
     model, images = (
@@ -79,19 +79,18 @@ def test_the_frozen_copy_follows_the_model_and_leaves_it_alone(arch):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
-def test_a_binary_network_cuts_at_mid_grey_and_hides_no_gradient(dtype, digits, tmp_path):
-    proxygen.fit_classifier(data=digits, arch="binary", centre=True, steps=1, out=tmp_path)
+def test_a_network_for_strokes_has_its_ramp_and_hides_no_gradient(dtype, digits, tmp_path):
+    proxygen.fit_classifier(data=digits, arch="strokes", centre=True, steps=1, out=tmp_path)
     model, levels = proxygen.load_classifier(tmp_path), torch.arange(256.0).view(1, 1, 16, 16)
     with torch.autocast("cpu", dtype, enabled=dtype != torch.float32):
         patches = model.network[0](model.inputs(levels.requires_grad_() / 255))
-    pixels, expected = torch.pixel_shuffle(patches, 2), (levels - 127.5).sign()
-    assert torch.equal(pixels.sign(), expected)
-    assert (pixels - expected)[(levels - 127.5).abs() > 7].abs().max() < 0.05
+    expected = np.interp(levels.detach() / 255, [0.33, 0.57], [-1, 1])
+    np.testing.assert_allclose(torch.pixel_shuffle(patches.detach(), 2), expected, atol=0.01)
     assert (torch.autograd.grad(patches.sum(), levels)[0] > 0).all()
 
 
 def test_the_attack_past_a_threshold_finds_a_linear_heads_exact_mistakes():
-    model, eps = new_classifier("binary", Shape(1, 5, 7), Classes(3), None), 0.1
+    model, eps = new_classifier("strokes", Shape(1, 5, 7), Classes(3), None), 0.1
     head = torch.nn.Linear(48, 3)
     model.network = torch.nn.Sequential(model.network[0], torch.nn.Flatten(), head)
     clean = torch.rand(200, 1, 5, 7)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from functools import partial
 from itertools import pairwise
 
-import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -14,11 +13,11 @@ from proxygen.store.records import Shape
 
 Activation = Callable[[], nn.Module]
 
-NAMES = "tiny, small, binary, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
+NAMES = "tiny, small, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
 # At full size and at half size. All later convolutions have 64 channels.
 _PLAIN_WIDTHS = {"tiny": [8, 32], "small": [32, 64]}
-# Of the step from black to white, in normalised pixels: about half of an 8-bit level.
-_STEP_WIDTH = 0.008
+# In normalised pixels. The ramp runs from 0.33 to 0.57 of white, so an ε of 0.3 cannot lift black.
+_RAMP_CENTRE, _RAMP_REACH, _RAMP_LEAK = -0.2, 0.48, 0.002
 
 
 class ConvNorm(nn.Module):
@@ -88,15 +87,16 @@ class PreActBlock(nn.Module):
         return functional.pad(x, [x.shape[3] % 2, 1, x.shape[2] % 2, 1]) if self.same else x
 
 
-class BinaryPatches(nn.Module):
-    """Each pixel as nearly −1 or 1, by its side of mid-grey, with 2×2 patches as channels.
+class RampedPatches(nn.Module):
+    """Dark pixels as −1 and light ones as 1, with a ramp between, and 2×2 patches as channels.
 
     Adversarial training at a large ε spends most of its time learning such a threshold.
     """
 
     def forward(self, x: Tensor) -> Tensor:
-        # A sigmoid's gradient would round to zero and hide from attacks. This one keeps its sign.
-        x = torch.atan(x / _STEP_WIDTH) * (2 / math.pi)
+        x = (x - _RAMP_CENTRE) / _RAMP_REACH
+        # A flat end would hide its pixels from every gradient attack.
+        x = x.clamp(-1, 1).lerp(x, _RAMP_LEAK)
         x = functional.pad(x, [0, x.shape[3] % 2, 0, x.shape[2] % 2])
         return functional.pixel_unshuffle(x, 2)
 
@@ -107,8 +107,8 @@ def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
     activation: Activation = (lambda: nn.ReLU(inplace=True)) if base == name else nn.SiLU
     if base in _PLAIN_WIDTHS:
         return _plain(_PLAIN_WIDTHS[base], shape, classes, activation)
-    if base == "binary":
-        return _binary(shape, classes, activation)
+    if base == "strokes":
+        return _strokes(shape, classes, activation)
     if base == "resnet9":
         return _resnet9(shape, classes, activation)
     if base == "resnet18":
@@ -141,17 +141,13 @@ def _plain(first: list[int], shape: Shape, classes: int, activation: Activation)
     return nn.Sequential(*layers, *dense)
 
 
-def _binary(shape: Shape, classes: int, activation: Activation) -> nn.Module:
-    """For black and white images, such as handwriting."""
-    layers: list[nn.Module] = [BinaryPatches()]
-    for inputs, outputs, stride in [
-        (4 * shape.channels, 32, 1),
-        (32, 64, 2),
-        (64, 64, 1),
-        (64, 64, 2),
-    ]:
+def _strokes(shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """For light strokes on black, such as handwriting."""
+    layers: list[nn.Module] = [RampedPatches()]
+    widths = [4 * shape.channels, 24, 24, 48, 48, 64]
+    for (inputs, outputs), stride in zip(pairwise(widths), [1, 1, 2, 1, 2], strict=True):
         layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1), activation()]
-    features = 64 * math.prod(math.ceil(side / 8) for side in shape[1:])
+    features = widths[-1] * math.prod(math.ceil(side / 8) for side in shape[1:])
     dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
     return nn.Sequential(*layers, *dense)
 

@@ -90,8 +90,8 @@ def initial_classifier(
             model = _outside(_own_network(settings.arch, dataset), dataset, threat)
         else:
             assert settings.arch
-            # The threshold of a binary network lies at what is subtracted.
-            centred = settings.centre and not settings.arch.startswith("binary")
+            # Centring would move that network's ramp.
+            centred = settings.centre and not settings.arch.startswith("strokes")
             mean = _mean_pixel(data.train) if centred else None
             model = new_classifier(settings.arch, shape, classes, threat, mean=mean)
     for layer in model.modules():
