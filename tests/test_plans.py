@@ -1,9 +1,11 @@
 """`run --plan` and `--budget`. No test depends on a clock: where times matter, they are given."""
 
 import json
+from dataclasses import replace
 from datetime import timedelta
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import torch
 from support import Command
@@ -22,7 +24,6 @@ from proxygen.settings.pipelines import Run
 from proxygen.settings.training import Train
 from proxygen.stages.train import set_up
 from proxygen.store.folder import Folder
-from proxygen.store.records import Shape
 from proxygen.training.loop import Loop
 
 SHORT = ["data=digits", "fit_generator.steps=10", "fit_classifier.steps=30", "sample.count=300"]
@@ -104,12 +105,13 @@ def given_cost(step):
         "train": (0.04 * network, int(step.values.get("steps", 5000))),
         "evaluate": (0.3, 1000),
     }.get(step.command, (0, 0))
-    return Cost(1, each, size, learns_from=(Shape(1, 28, 28), 1800))
+    networks = ["tiny", "small", "resnet9"] if step.command == "train" else [32]
+    return Cost(1, each, size, networks=networks)
 
 
-def planned(seconds, *overrides):
+def planned(seconds, *overrides, cost=given_cost):
     steps = read_pipeline(Run(pipeline="folder", out="nowhere", set=["data=x", *overrides]))
-    return plan_within(Planner(steps, None, given_cost), lambda: seconds)
+    return plan_within(Planner(steps, None, cost), lambda: seconds)
 
 
 def test_a_budget_is_filled_and_more_time_buys_larger_networks():
@@ -120,6 +122,29 @@ def test_a_budget_is_filled_and_more_time_buys_larger_networks():
     assert [it.choices["train"]["arch"] for it in plans] == ["tiny", "tiny", "small", "resnet9"]
     assert plans[0].stages["model-test"].size < plans[2].stages["model-test"].size == 1000
     assert planned(10**6).seconds < 10**5
+
+
+@pytest.mark.parametrize(
+    ("paper", "ink", "eps", "arch"),
+    [(0, 250, 0.3, "strokes"), (0, 250, 0.1, "tiny"), (0, 130, 0.3, "tiny"), (255, 0, 0.3, "tiny")],
+)
+def test_a_budget_knows_light_strokes_on_black(paper, ink, eps, arch, tmp_path):
+    inked = np.random.default_rng(0).random((60, 20, 20)) < 0.2
+    images = np.where(inked, ink, paper).astype(np.uint8)
+    np.savez(tmp_path / "data.npz", image=images, label=np.arange(60) % 2)
+    (tmp_path / "p.toml").write_text(
+        f"[m]\ncommand = 'train'\nreal = '{tmp_path}/data.npz'\neps = {eps}"
+    )
+    steps = read_pipeline(Run(pipeline=str(tmp_path / "p.toml"), out=tmp_path / "run"))
+    assert Rehearsal(steps, tmp_path).cost(steps["m"]).networks[0] == arch
+
+
+def test_a_budget_starts_from_the_network_that_suits_the_data():
+    def cost(step):
+        given = given_cost(step)
+        return replace(given, networks=["strokes"]) if step.command == "train" else given
+
+    assert planned(900, cost=cost).choices["train"]["arch"] == "strokes"
 
 
 def test_a_budget_leaves_what_is_given_and_refuses_what_cannot_fit():

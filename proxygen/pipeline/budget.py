@@ -1,6 +1,6 @@
 """`run --budget`: the networks, steps and counts that fit a given time."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from scipy.optimize import brentq
@@ -8,8 +8,7 @@ from scipy.optimize import brentq
 from proxygen.errors import Refused
 from proxygen.pipeline.plan import Plan, Planner, as_time
 from proxygen.pipeline.steps import SIZES, Choices, Step
-from proxygen.store.records import Shape
-from proxygen.training.defaults import NETWORKS, WIDTHS, networks_for, widths_for
+from proxygen.training.defaults import NETWORKS, WIDTHS
 
 _TOLERANCE = 0.3  # of a plan's times
 
@@ -37,14 +36,13 @@ class Ladder:
     """The networks of one command, each at least twice as costly as the one before."""
 
     setting: str
-    cheapest: object
-    rungs: Callable[[Shape, int], Sequence[object]]  # for so many real images
+    cheapest: object  # on most data
     enough: int  # the steps that a larger network must still get
 
 
 _LADDERS = {
-    "train": Ladder("arch", NETWORKS[0], networks_for, enough=4000),
-    "fit generator": Ladder("width", WIDTHS[0], widths_for, enough=8000),
+    "train": Ladder("arch", NETWORKS[0], enough=4000),
+    "fit generator": Ladder("width", WIDTHS[0], enough=8000),
 }
 
 
@@ -70,14 +68,17 @@ def _largest_networks(planner: Planner, seconds_left: Callable[[], float]) -> Ch
     }
     networks = {each: {_LADDERS[each].setting: _LADDERS[each].cheapest} for each in climbing}
     planner.measure(networks)
+    # Only now has the data been seen, and it may call for another first rung.
+    rungs = {command: planner.costs[step.name].networks for command, step in climbing.items()}
+    networks = {each: {_LADDERS[each].setting: rungs[each][0]} for each in climbing}
+    planner.measure(networks)
 
     def gets(command: str, steps: int) -> bool:
         return _shared_out(planner, seconds_left())[command] >= min(steps, _most(planner)[command])
 
-    for command, step in climbing.items():
-        ladder, real = _LADDERS[command], planner.costs[step.name].learns_from
-        assert real
-        for rung in ladder.rungs(*real)[1:]:
+    for command, (_, *higher) in rungs.items():
+        ladder = _LADDERS[command]
+        for rung in higher:
             if not gets(command, 2 * ladder.enough):
                 break
             planner.measure(larger := networks | {command: {ladder.setting: rung}})

@@ -7,7 +7,7 @@ stand-in in a scratch folder, for the stages that read it.
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import mkdtemp
@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from proxygen.attacks.threat import Threat
 from proxygen.backend import activations_to_compile, measuring
 from proxygen.batching import Batcher
 from proxygen.commands import as_started, started_values
@@ -43,9 +44,10 @@ from proxygen.sources.loader import open_images
 from proxygen.stages import evaluate, fit_classifier, fit_generator, label, sample, train
 from proxygen.store.folder import Folder
 from proxygen.store.reader import Reader
-from proxygen.store.records import Layout, Shape
+from proxygen.store.records import Layout
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Mixture
+from proxygen.training.defaults import networks_against, widths_for
 from proxygen.training.loop import Loop
 from proxygen.training.symmetry import Probe
 
@@ -76,7 +78,7 @@ class Cost:
     bytes_each: float = 0.0
     # For `quick`, whose costly attacks see a sample only: their time for each image.
     sampled_seconds: float = 0.0
-    learns_from: tuple[Shape, int] | None = None  # a training's real images, and their number
+    networks: Sequence[object] = ()  # that a budget may choose for a training, the cheapest first
     compiled_from: float = math.inf  # this size on
 
 
@@ -155,12 +157,17 @@ class Rehearsal:
             self._trainings[key] = seconds, validation_seconds(setup, full), _weight_bytes(loop)
         seconds, validating, size = self._trainings[key]
         self._probes[str(settings.out)] = Probe(real := setup.images.train)
+        networks: Sequence[object] = ()
+        if step.command == "train":
+            networks = networks_against(full.build(Threat), real)
+        elif step.command == "fit generator":
+            networks = widths_for(real.reader.shape, len(real))
         return Cost(
             fixed + validating,
             seconds,
             full.steps,
             fixed_bytes=size,
-            learns_from=(real.reader.shape, len(real)),
+            networks=networks,
             compiled_from=activations_to_compile(settings, device)
             / (full.batch_size * setup.job.activations),
         )

@@ -3,6 +3,7 @@
 import math
 import re
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -13,10 +14,11 @@ from proxygen.methods.method import Method
 from proxygen.progress import log
 from proxygen.settings.training import ClassifierTraining, FitGenerator, Train, Training
 from proxygen.store.records import Shape
-from proxygen.store.splits import RealData
+from proxygen.store.splits import RealData, Subset
 from proxygen.training.symmetry import Probe
 
 NETWORKS, WIDTHS = ("tiny", "small", "resnet9", "resnet18"), (32, 64, 128)
+_SHADES = (0, 8, 64, 192, 256)  # where black, dark, grey and light begin and end
 _MIN_STEPS = 300
 _RATE_AND_DECAY = {"adamw": (0.003, 0.01), "muon": (0.012, 0.1)}
 _MUON_COLOUR_RATE = 0.005
@@ -25,6 +27,7 @@ _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
 # A network can learn to mislead an attack whose steps are long, so a larger ε needs more of them.
 _EPS_A_STEP, _FEWEST_ATTACK_STEPS, _ATTACK_STEPS = {"linf": 1 / 40, "l2": 1 / 80}, 4, 10
+_STROKES_ATTACK_STEPS = 3  # its ramp leaves an attack few pixels to decide on
 # The default length of a run, in passes over as many images as the real data has.
 LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
 
@@ -38,6 +41,22 @@ def networks_for(shape: Shape, count: int) -> list[str]:
     """The default for so many images, after the cheaper ones that a budget may choose."""
     rungs = 2 if _is_tiny(shape) or count < 1_000 else 3 if count < 10_000 else 4
     return list(NETWORKS[:rungs])
+
+
+def networks_against(threat: Threat, images: Subset) -> list[str]:
+    """The same for a budget's robust model. One network suits handwriting at a large ε."""
+    usual = networks_for(images.reader.shape, len(images))
+    if threat.norm == "linf" and 0.2 < threat.eps <= 0.33 and _are_strokes(images):
+        return ["strokes", *usual[3:]]
+    return usual
+
+
+def _are_strokes(images: Subset) -> bool:
+    """Grey images that are mostly black, and otherwise more often light than mid-grey."""
+    if images.reader.shape.channels > 1 or _is_tiny(images.reader.shape):
+        return False
+    (black, _, grey, light), _ = np.histogram(images.drawn(256, key=0).pixels, _SHADES)
+    return bool(black > 1.5 * (grey + light) and light > grey)
 
 
 def widths_for(shape: Shape, count: int) -> list[int]:
@@ -145,6 +164,8 @@ def with_threat_defaults(
     for_each_pixel = settings.eps / (math.prod(shape) ** 0.5 if norm == "l2" else 1)
     large = method.adversarial and for_each_pixel > _LARGE_EPS[norm] and settings.eps > known_eps
     enough = max(_FEWEST_ATTACK_STEPS, round(for_each_pixel / _EPS_A_STEP[norm]))
+    if large and (settings.arch or "").startswith("strokes"):
+        enough = _STROKES_ATTACK_STEPS
     return settings.with_defaults(
         eps_warmup=_EPS_WARMUP if large else 0.0,
         attack_steps=min(enough, _ATTACK_STEPS) if settings.cheap_attack else _ATTACK_STEPS,
