@@ -291,6 +291,7 @@ def test_attack_steps_warm_up(progress, steps):
         ({"eps": 0.2}, 8),
         ({"eps": 0.3}, 10),
         ({"eps": 0.3, "arch": "strokes"}, 3),
+        ({"eps": 0.4, "arch": "strokes"}, 10),
         ({"eps": 2.0, "norm": "l2"}, 6),
         ({"eps": 0.3, "attack_steps": 2}, 2),
         ({"eps": 0.1, "cheap_attack": False}, 10),

@@ -43,12 +43,20 @@ def networks_for(shape: Shape, count: int) -> list[str]:
     return list(NETWORKS[:rungs])
 
 
+def widths_for(shape: Shape, count: int) -> list[int]:
+    """The same for a generator."""
+    return list(WIDTHS[: 1 if _is_tiny(shape) or count < 5_000 else 2 if count < 20_000 else 3])
+
+
 def networks_against(threat: Threat, images: Subset) -> list[str]:
-    """The same for a budget's robust model. One network suits handwriting at a large ε."""
+    """Those that a budget may choose for a robust model. Handwriting has one of its own."""
     usual = networks_for(images.reader.shape, len(images))
-    if threat.norm == "linf" and 0.2 < threat.eps <= 0.33 and _are_strokes(images):
-        return ["strokes", *usual[3:]]
-    return usual
+    return ["strokes", *usual[3:]] if _suits_ramp(threat) and _are_strokes(images) else usual
+
+
+def _suits_ramp(threat: Threat) -> bool:
+    """Large enough to drown the greys that `strokes` discards, and too small to lift black."""
+    return threat.norm == "linf" and 0.2 < threat.eps <= 0.33
 
 
 def _are_strokes(images: Subset) -> bool:
@@ -57,11 +65,6 @@ def _are_strokes(images: Subset) -> bool:
         return False
     (black, _, grey, light), _ = np.histogram(images.drawn(256, key=0).pixels, _SHADES)
     return bool(black > 1.5 * (grey + light) and light > grey)
-
-
-def widths_for(shape: Shape, count: int) -> list[int]:
-    """The same for a generator."""
-    return list(WIDTHS[: 1 if _is_tiny(shape) or count < 5_000 else 2 if count < 20_000 else 3])
 
 
 def with_classifier_defaults[Declared: ClassifierTraining](
@@ -164,7 +167,7 @@ def with_threat_defaults(
     for_each_pixel = settings.eps / (math.prod(shape) ** 0.5 if norm == "l2" else 1)
     large = method.adversarial and for_each_pixel > _LARGE_EPS[norm] and settings.eps > known_eps
     enough = max(_FEWEST_ATTACK_STEPS, round(for_each_pixel / _EPS_A_STEP[norm]))
-    if large and (settings.arch or "").startswith("strokes"):
+    if (settings.arch or "").startswith("strokes") and _suits_ramp(settings.build(Threat)):
         enough = _STROKES_ATTACK_STEPS
     return settings.with_defaults(
         eps_warmup=_EPS_WARMUP if large else 0.0,
