@@ -10,7 +10,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --quiet --gpu tests/test_gpu.py
-	$(BIN)/pytest --numprocesses 2 --ignore tests/test_gpu.py
+	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
@@ -27,6 +27,7 @@ benchmark: .venv/installed-dev
 	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
-.venv/installed-dev: .venv/installed
+.venv/installed-dev: pyproject.toml
+	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --no-compile --editable '.[dev]'
-	touch $@
+	touch .venv/installed $@
