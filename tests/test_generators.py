@@ -463,3 +463,14 @@ def test_a_patch_network_takes_any_size_and_loads_as_it_was_saved(shape, tmp_pat
     )
     assert first.shape == x.shape and torch.equal(first, second)
     assert (loaded.shape, loaded.classes.titles) == (shape, ["a", "b"])
+
+
+def test_a_patch_network_draws_pure_black_and_white_and_keeps_other_shades():
+    shades = np.repeat(np.array([0, 255, 30, 200], np.uint8), 2)
+    noise = np.random.default_rng(0).integers(0, 9, (200, 8, 8), np.uint8)
+    np.savez("stripes.npz", image=shades + noise * (shades % 255 > 0))
+    proxygen.fit_generator(data="stripes.npz", arch="patch", steps=200, flip=False, out="model")
+    proxygen.sample(model="model", count=50, steps=8, out="pool")
+    black, white, dark, light = np.split(read_all("pool")[0], 4, axis=2)
+    assert (black == 0).mean() > 0.98 and (white == 255).mean() > 0.98
+    assert [dark.mean(), light.mean()] == pytest.approx([34, 204], abs=3)

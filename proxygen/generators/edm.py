@@ -29,6 +29,7 @@ from proxygen.store.records import Shape
 _WEIGHTS = "model.safetensors"
 # Its noise is continuous. Samplers choose among this many levels, spaced as the authors' are.
 _LEVELS, _RHO = 1001, 7
+_OVERSHOOT = 0.1  # about 13 of 255 levels
 
 
 def scalings[Sigma: (float, Tensor)](sigma_data: float, sigma: Sigma) -> tuple[Sigma, Sigma, Sigma]:
@@ -174,3 +175,12 @@ class PatchDiffusion(Preconditioned[PatchNet]):
     def shape(self) -> Shape:
         plan = self.module.architecture
         return Shape(plan.channels, plan.height, plan.width)
+
+    def loss(
+        self, network: Network, clean: Tensor, noise: Tensor, times: Tensor, labels: Tensor | None
+    ) -> Tensor:
+        """Pure black and white are learnt as beyond the range, so that samples clip to them.
+
+        Small errors would otherwise speckle a background, which a robust model is not made for.
+        """
+        return super().loss(network, clean + _OVERSHOOT * clean.trunc(), noise, times, labels)
