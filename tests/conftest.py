@@ -35,6 +35,13 @@ def seeded():
     torch.manual_seed(0)
 
 
+@pytest.fixture
+def four_threads():
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(1)
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory):
     """Holds the folders below, which tests read and must copy before they change them."""

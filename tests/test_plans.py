@@ -109,9 +109,27 @@ def given_cost(step):
     return Cost(1, each, size, networks=networks)
 
 
+def planner(*overrides, cost=given_cost):
+    settings = Run(pipeline="folder", out="nowhere", set=["data=x", *overrides])
+    return Planner(read_pipeline(settings), settings, cost)
+
+
 def planned(seconds, *overrides, cost=given_cost):
-    steps = read_pipeline(Run(pipeline="folder", out="nowhere", set=["data=x", *overrides]))
-    return plan_within(Planner(steps, None, cost), lambda: seconds)
+    return plan_within(planner(*overrides, cost=cost), lambda: seconds)
+
+
+def test_stages_side_by_side_are_timed_on_half_the_threads_and_counted_once(four_threads):
+    threads = {}
+
+    def cost(step):
+        threads[step.name] = torch.get_num_threads()
+        return replace(given_cost(step), size=0) if step.name == "baseline" else given_cost(step)
+
+    (measured := planner(cost=cost)).measure({})
+    stages = measured.plan({}).stages
+    assert [threads[it] for it in ("generator", "model", "baseline-test")] == [4, 2, 2]
+    assert stages["model"].seconds + stages["baseline"].seconds == pytest.approx(1 + 0.04 * 5000)
+    assert stages["model-test"].seconds == stages["baseline-test"].seconds == (1 + 0.3 * 1000) / 2
 
 
 def test_a_budget_is_filled_and_more_time_buys_larger_networks():

@@ -11,6 +11,7 @@ from proxygen.settings.base import suggest
 from proxygen.settings.training import METHODS
 from proxygen.store import files
 
+_BUILT_IN = "proxygen.methods."
 _plugins: dict[type[Method], Plugin] = {}
 
 
@@ -39,7 +40,15 @@ def method_neighbours(method: Method) -> list[str]:
 
 
 def is_built_in(method: Method) -> bool:
-    return type(method).__module__.startswith("proxygen.methods.")
+    return type(method).__module__.startswith(_BUILT_IN)
+
+
+def is_callers_own(name: str) -> bool:
+    """Whether this process has defined a method of that name, which another would not know."""
+    return any(
+        vars(kind).get("name") == name and not kind.__module__.startswith(_BUILT_IN)
+        for kind in _descendants(Method.__subclasses__())
+    )
 
 
 def _method_class(name: str) -> type[Method]:

@@ -1,18 +1,20 @@
 """`run --plan`: a run's time and disk, at any steps and counts."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 from datetime import timedelta
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+from proxygen.pipeline.pairs import half_the_threads, pairs_among
 from proxygen.pipeline.pools import draws_needed, keep_rate, tally_so_far
 from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.rehearsal import Cost, Rehearsal
 from proxygen.pipeline.steps import SIZES, Choices, Step, with_choices
 from proxygen.progress import log, silenced
 from proxygen.settings.inference import Evaluate
+from proxygen.settings.pipelines import Run
 from proxygen.stages.status import status
 from proxygen.store.folder import Folder
 from proxygen.tables import table
@@ -61,23 +63,24 @@ def as_time(seconds: float) -> str:
 
 
 @contextmanager
-def planning(steps: Mapping[str, Step], processes: int | None) -> Iterator["Planner"]:
+def planning(steps: Mapping[str, Step], settings: Run) -> Iterator["Planner"]:
     log.info("Timing a moment of each stage.")
     with TemporaryDirectory() as scratch, silenced():
-        yield Planner(steps, processes, Rehearsal(steps, Path(scratch)).cost)
+        yield Planner(steps, settings, Rehearsal(steps, Path(scratch)).cost)
 
 
 class Planner:
     def __init__(
         self,
         steps: Mapping[str, Step],
-        processes: int | None,
+        settings: Run,
         rehearse: Callable[[Step], Cost | None],
     ) -> None:
         self.steps, self._rehearse = steps, rehearse
         self.costs: dict[str, Cost] = {}
         self._timed: dict[str, Step] = {}  # each stage as it was last rehearsed
-        self._processes = {name: process_count(step, processes) for name, step in steps.items()}
+        self._processes = {name: process_count(steps[name], settings.processes) for name in steps}
+        self._pairs = [(first.name, second.name) for first, second in pairs_among(steps, settings)]
         self._done = {name: _units_done(step) for name, step in steps.items()}
         self._keep_rates = {
             name: keep_rate(step) or max(_USUAL_KEEP_RATE, step["min_share"] or 0)
@@ -94,12 +97,19 @@ class Planner:
             if self._timed.get(name) != step or runs_a_changed_model:
                 self._timed[name] = step
                 changed.add(name)
-                if cost := self._rehearse(step):
+                is_paired = any(name in pair for pair in self._pairs)
+                with half_the_threads() if is_paired else nullcontext():
+                    cost = self._rehearse(step)
+                if cost:
                     self.costs = self.costs | {name: cost}
 
     def plan(self, sizes: Mapping[str, int]) -> Plan:
         """With these sizes, by command, for the stages that leave theirs open."""
         stages = {name: self._stage(self.steps[name], sizes) for name in self.costs}
+        for pair in self._pairs:  # they share the time of the longer one
+            if any(both := [stages[name].seconds for name in pair]):
+                for name, seconds in zip(pair, both, strict=True):
+                    stages[name] = replace(stages[name], seconds=seconds * max(both) / sum(both))
         return Plan(
             sum(each.seconds for each in stages.values()),
             sum(each.bytes for each in stages.values()),

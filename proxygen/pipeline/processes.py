@@ -55,13 +55,7 @@ def run_in_processes(arguments: list[str], count: int, *, in_array: bool) -> Non
             )
             for environment in _environments(count, in_array)
         ]
-        try:
-            statuses: list[int | None] = [None]
-            while None in statuses and not any(statuses) and not stopping.requested():
-                time.sleep(0.05)
-                statuses = [child.poll() for child in children]
-        finally:
-            _stop(children)
+        wait_for(children)
     failures = [child.returncode for child in children if child.returncode]
     if REFUSED in failures:
         raise Refused("A process of this stage failed. Its message is above.")
@@ -93,6 +87,17 @@ def _environments(count: int, in_array: bool) -> list[dict[str, str]]:
 
 def _ending(status: int) -> str:
     return f"status {status}" if status > 0 else f"signal {-status} ({signal.strsignal(-status)})"
+
+
+def wait_for(children: list[subprocess.Popen[bytes]]) -> None:
+    """Until all have ended. A failure of one, or a signal, stops the rest."""
+    try:
+        statuses: list[int | None] = [None]
+        while None in statuses and not any(statuses) and not stopping.requested():
+            time.sleep(0.05)
+            statuses = [child.poll() for child in children]
+    finally:
+        _stop(children)
 
 
 def _stop(children: list[subprocess.Popen[bytes]]) -> None:

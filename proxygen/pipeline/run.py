@@ -107,6 +107,7 @@ def run(settings: Run) -> "Ran | Projection | Plan":
     # These load libraries that the command line starts without.
     from proxygen.evaluation.gain import gain_among
     from proxygen.evaluation.sweep import sweep_rows
+    from proxygen.pipeline.pairs import pairs_among, run_pair
     from proxygen.pipeline.pilot import pilot
     from proxygen.pipeline.pools import require_disk
 
@@ -116,7 +117,11 @@ def run(settings: Run) -> "Ran | Projection | Plan":
     if settings.pilot:
         return pilot(steps, runner.perform, settings)
     require_disk(steps, settings.out)
+    pairs = {pair[0].name: pair for pair in pairs_among(steps, settings)}
     for step in steps.values():
+        if pair := pairs.get(step.name):
+            log.info(f"{step.name} and {pair[1].name}: {step.command}, side by side")
+            run_pair(pair)
         if step not in imports:
             runner.perform(runner.as_planned(step))
         if step.kept:
@@ -152,7 +157,7 @@ def _plan(settings: Run, sweep: Sweep, deadline: float | None) -> "Plan":
     from proxygen.pipeline.budget import plan_within
     from proxygen.pipeline.plan import planning
 
-    with planning(sweep.steps, settings.processes) as planner:
+    with planning(sweep.steps, settings) as planner:
         if deadline:
             plan = plan_within(planner, lambda: deadline - time.monotonic())
         else:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,7 @@ class Step:
     needs: list[str]  # the stages whose folders it reads
     kept: int | None  # for a filter: sample until it keeps this many
     size_is_open: bool = False  # for a budget to choose
+    twin: str | None = None  # the stage before it, if that does the same work on other inputs
 
     @cached_property
     def settings(self) -> Settings:
@@ -80,15 +82,17 @@ def read_pipeline(
     tables, choices = document.tables, _saved_choices(settings.out)
     resources, steps = tables.pop("resources"), dict[str, Step]()
     paths = {name: settings.out / (folders or {}).get(name, name) for name in tables}
-    for name in tables:
+    for before, name in pairwise([None, *tables]):
         table = inherited(tables, name)
+        is_twin = before and _work(inherited(tables, before)) == _work(table)
         # Weights that an override gives bring their own network.
         if "init" in (overridden := inherited(document.given, name)) and "arch" not in overridden:
             table.pop("arch", None)
         try:
-            steps[name] = step = _step(name, dict(table), document, resources, steps, paths)
+            step = _step(name, dict(table), document, resources, steps, paths)
         except Refused as refusal:
             raise Refused(f"In [{name}] of {source}: {refusal}") from None
+        steps[name] = step = replace(step, twin=paths[before].name) if is_twin else step
         if not as_started:
             continue
         step = step if "seed" in table else _apart_from_other_labellers(step, steps)
@@ -112,6 +116,10 @@ def read_pipeline(
         )
         for name, step in steps.items()
     }
+
+
+def _work(table: Table) -> Table:
+    return {key: table[key] for key in table.keys() - {"synthetic", "model", "seed", "resources"}}
 
 
 def _saved_choices(out: Path) -> Choices:

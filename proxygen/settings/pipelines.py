@@ -51,7 +51,10 @@ class Run(Pipelined):
     pilot_count: int = setting("The images in that slice.", default=512, at_least=2)
     only: str | None = setting("Run just the stage of this name.", default=None)
     processes: int | None = setting(
-        "Processes that share each stage. Default: one for each GPU.", default=None, at_least=1
+        "Processes that share each stage. Default: one for each GPU, and on a CPU a model and its "
+        "baseline run side by side.",
+        default=None,
+        at_least=1,
     )
 
     def check(self) -> None:
