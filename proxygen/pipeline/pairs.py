@@ -77,11 +77,11 @@ def half_the_threads() -> Iterator[None]:
         torch.set_num_threads(threads)
 
 
-def run_pair(pair: Pair) -> None:
+def run_pair(pair: Iterable[Step]) -> None:
     """If either fails, both stop. The caller runs each again, and so meets the error itself."""
     threads = str(torch.get_num_threads() // 2)
     environment = os.environ | {"OMP_NUM_THREADS": threads, "MKL_NUM_THREADS": threads}
-    environment["PYTHONPATH"] = os.pathsep.join(sys.path)
+    environment["PYTHONPATH"] = os.pathsep.join(map(str, sys.path))
     with stopping.deferred(), ExitStack() as stack:
         children = []
         for step in pair:

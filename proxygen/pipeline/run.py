@@ -121,7 +121,7 @@ def run(settings: Run) -> "Ran | Projection | Plan":
     for step in steps.values():
         if pair := pairs.get(step.name):
             log.info(f"{step.name} and {pair[1].name}: {step.command}, side by side")
-            run_pair(pair)
+            run_pair(map(_whole, pair))
         if step not in imports:
             runner.perform(runner.as_planned(step))
         if step.kept:
@@ -150,6 +150,11 @@ def run(settings: Run) -> "Ran | Projection | Plan":
 
 def _imports(sweep: Sweep) -> list[Step]:
     return [step for step in sweep.steps.values() if step.command == "import" and not step.needs]
+
+
+def _whole(step: Step) -> Step:
+    """A whole run in a Slurm array is one of a sweep, not a share of another."""
+    return step.changed(worker="0/1") if isinstance(step.settings, Sharded) else step
 
 
 def _plan(settings: Run, sweep: Sweep, deadline: float | None) -> "Plan":
@@ -224,9 +229,7 @@ class Runner:
             run_in_processes(arguments, count, in_array=bool(settings.only))
             if settings.only:
                 return None
-        # A whole run in a Slurm array is one of a sweep, not a share of another.
-        if isinstance(step.settings, Sharded) and not settings.only:
-            step = step.changed(worker="0/1")
+        step = step if settings.only else _whole(step)
         with offering(self._sweep.donors(step)):
             result = self.results[step.name] = step.run()
         log.info(
