@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
-from support import Command
+from support import Command, random_pixels
 
 import proxygen
 from proxygen.attacks.threat import Threat
@@ -259,3 +259,17 @@ def test_timing_ends_for_a_method_that_takes_no_step(digits, tmp_path):
 
     setup = set_up(Train(real=digits, method="idle", steps=4, out=tmp_path))
     assert stopwatch.step_seconds(Loop(setup, setup.claim(Ranks()), Ranks())) == 0
+
+
+@pytest.mark.parametrize(
+    ("side", "eps", "on_all"), [(20, 0.1, True), (20, 0.03, False), (8, 0.125, False)]
+)
+def test_square_is_planned_on_all_images_where_it_may_find_some(side, eps, on_all, tmp_path):
+    np.savez(tmp_path / "d.npz", image=random_pixels(60, side, side), label=np.arange(60) % 2)
+    (tmp_path / "p.toml").write_text(
+        f"data = '{tmp_path}/d.npz'\n[m]\ncommand = 'train'\nreal = '$data'\neps = {eps}\n"
+        "[t]\ncommand = 'evaluate'\nmodel = '$m'\ndata = '$data'\nattack = 'quick'"
+    )
+    steps = read_pipeline(Run(pipeline=str(tmp_path / "p.toml"), out=tmp_path / "run"))
+    *_, test = map(Rehearsal(steps, tmp_path).cost, steps.values())
+    assert (test.sampled_seconds == 0) == on_all

@@ -47,7 +47,7 @@ from proxygen.store.reader import Reader
 from proxygen.store.records import Layout
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Mixture
-from proxygen.training.defaults import networks_against, widths_for
+from proxygen.training.defaults import is_tiny, networks_against, widths_for
 from proxygen.training.loop import Loop
 from proxygen.training.symmetry import Probe
 
@@ -60,9 +60,9 @@ _SET_UPS: dict[str, Callable[[Any], Any]] = {
 _STEP_ACTIVATIONS = 4e8
 # Robust accuracy is guessed as a kernel classifier's clean accuracy to this power.
 _ROBUST_POWER = 1.5
-# Past this radius networks learn to threshold pixels. Square then finds something in the sample of
-# `quick`, and so sees all images.
-_MASKING_EPS = 0.2
+# From this radius on networks may learn to threshold pixels. Square then finds something in the
+# sample of `quick`, and so sees all images.
+_MASKING_EPS, _MASKING_EPS_IF_TINY = 0.1, 0.2
 _SCORE_BYTES, _FILTER_BYTES_A_SECOND = 16, 100e6
 _LEVEL_SEARCH_SECONDS, _MOST_SCORED = 1.0, 4096
 
@@ -252,7 +252,8 @@ class Rehearsal:
                 }
         radii, robust = len({*settings.curve, threat.eps}), self._robust_share(evaluation)
         seconds = {name: radii * robust * each for name, each in self._attacks[key].items()}
-        masked = threat.norm == "linf" and threat.eps > _MASKING_EPS
+        least = _MASKING_EPS_IF_TINY if is_tiny(evaluation.scored.dataset.shape) else _MASKING_EPS
+        masked = threat.norm == "linf" and threat.eps >= least
         spared = settings.attack == "quick" and not masked
         sampled = sum(seconds.pop(name) for name in COSTLY if spared)
         return Cost(fixed, sum(seconds.values()), evaluation.count, sampled_seconds=sampled)

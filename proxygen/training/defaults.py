@@ -32,20 +32,20 @@ _STROKES_ATTACK_STEPS = 3  # its ramp leaves an attack few pixels to decide on
 LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
 
 
-def _is_tiny(shape: Shape) -> bool:
+def is_tiny(shape: Shape) -> bool:
     """Such images are usually symbols, which a shift or a mirror would change."""
     return max(shape[1:]) <= 16
 
 
 def networks_for(shape: Shape, count: int) -> list[str]:
     """The default for so many images, after the cheaper ones that a budget may choose."""
-    rungs = 2 if _is_tiny(shape) or count < 1_000 else 3 if count < 10_000 else 4
+    rungs = 2 if is_tiny(shape) or count < 1_000 else 3 if count < 10_000 else 4
     return list(NETWORKS[:rungs])
 
 
 def widths_for(shape: Shape, count: int) -> list[int]:
     """The same for a generator."""
-    return list(WIDTHS[: 1 if _is_tiny(shape) or count < 5_000 else 2 if count < 20_000 else 3])
+    return list(WIDTHS[: 1 if is_tiny(shape) or count < 5_000 else 2 if count < 20_000 else 3])
 
 
 def networks_against(threat: Threat, images: Subset) -> list[str]:
@@ -61,7 +61,7 @@ def _suits_ramp(threat: Threat) -> bool:
 
 def _are_strokes(images: Subset) -> bool:
     """Grey images that are mostly black, and otherwise more often light than mid-grey."""
-    if images.reader.shape.channels > 1 or _is_tiny(images.reader.shape):
+    if images.reader.shape.channels > 1 or is_tiny(images.reader.shape):
         return False
     (black, _, grey, light), _ = np.histogram(images.drawn(256, key=0).pixels, _SHADES)
     return bool(black > 1.5 * (grey + light) and light > grey)
@@ -133,7 +133,7 @@ def _with_fine_tuning_defaults[Declared: ClassifierTraining](
 
 
 def _harmless_shift(probe: Probe, shape: Shape) -> int:
-    if _is_tiny(shape):
+    if is_tiny(shape):
         return 0
     for share in _SHIFTS:
         if probe.survives_shift(1 / share):
@@ -145,8 +145,8 @@ def _harmless_shift(probe: Probe, shape: Shape) -> int:
 def _with_flip[Trainer: Training](settings: Trainer, probe: Probe, shape: Shape) -> Trainer:
     if settings.flip is not None:
         return settings
-    flip = not _is_tiny(shape) and probe.survives_mirror()
-    if not (flip or _is_tiny(shape)):
+    flip = not is_tiny(shape) and probe.survives_mirror()
+    if not (flip or is_tiny(shape)):
         log.info("These images show something else when mirrored, so --flip is off.")
     return settings.with_defaults(flip=flip)
 
@@ -176,7 +176,7 @@ def with_threat_defaults(
 
 
 def with_generator_defaults(settings: FitGenerator, data: RealData) -> FitGenerator:
-    count, tiny = len(data.train), _is_tiny(data.dataset.shape)
+    count, tiny = len(data.train), is_tiny(data.dataset.shape)
     if settings.arch == "patch":
         settings = settings.with_defaults(
             batch_size=32 if count < 20_000 else None,
