@@ -82,7 +82,7 @@ def read_pipeline(
     tables, choices = document.tables, _saved_choices(settings.out)
     resources, steps = tables.pop("resources"), dict[str, Step]()
     paths = {name: settings.out / (folders or {}).get(name, name) for name in tables}
-    for before, name in pairwise([None, *tables]):
+    for before, name in pairwise(["", *tables]):
         table = inherited(tables, name)
         is_twin = before and _work(inherited(tables, before)) == _work(table)
         # Weights that an override gives bring their own network.
