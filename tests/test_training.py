@@ -56,7 +56,8 @@ def test_architectures_have_their_published_sizes(arch, weights):
 
 
 @pytest.mark.parametrize(
-    "arch", ["small", "strokes", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"]
+    "arch",
+    ["small", "patches", "strokes", "resnet9", "wrn-10-1-silu", "timm:test_resnet", "test_vit"],
 )
 def test_the_frozen_copy_follows_the_model_and_leaves_it_alone(arch):
     model, images = (

@@ -13,7 +13,10 @@ from proxygen.store.records import Shape
 
 Activation = Callable[[], nn.Module]
 
-NAMES = "tiny, small, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K (D = 10, 16, 22, 28…)"
+NAMES = (
+    "tiny, small, patches, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K "
+    "(D = 10, 16, 22, 28…)"
+)
 # At full size and at half size. All later convolutions have 64 channels.
 _PLAIN_WIDTHS = {"tiny": [8, 32], "small": [32, 64]}
 # In normalised pixels. The ramp runs from 0.33 to 0.57 of white, so an ε of 0.3 cannot lift black.
@@ -87,8 +90,16 @@ class PreActBlock(nn.Module):
         return functional.pad(x, [x.shape[3] % 2, 1, x.shape[2] % 2, 1]) if self.same else x
 
 
-class RampedPatches(nn.Module):
-    """Dark pixels as −1 and light ones as 1, with a ramp between, and 2×2 patches as channels.
+class Patches(nn.Module):
+    """2×2 patches as channels. A CPU convolves three channels at a fraction of its speed."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        x = functional.pad(x, [0, x.shape[3] % 2, 0, x.shape[2] % 2])
+        return functional.pixel_unshuffle(x, 2)
+
+
+class RampedPatches(Patches):
+    """Dark pixels as −1 and light ones as 1, with a ramp between.
 
     Adversarial training at a large ε spends most of its time learning such a threshold.
     """
@@ -96,9 +107,14 @@ class RampedPatches(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         x = (x - _RAMP_CENTRE) / _RAMP_REACH
         # A flat end would hide its pixels from every gradient attack.
-        x = x.clamp(-1, 1).lerp(x, _RAMP_LEAK)
-        x = functional.pad(x, [0, x.shape[3] % 2, 0, x.shape[2] % 2])
-        return functional.pixel_unshuffle(x, 2)
+        return super().forward(x.clamp(-1, 1).lerp(x, _RAMP_LEAK))
+
+
+# The first layer, and each convolution's width and stride.
+_ON_PATCHES = {
+    "patches": (Patches, [(24, 1), (48, 2), (48, 1), (64, 2)]),
+    "strokes": (RampedPatches, [(24, 1), (24, 1), (48, 2), (48, 1), (64, 2)]),
+}
 
 
 def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
@@ -107,8 +123,8 @@ def build(name: str, shape: Shape, classes: int) -> nn.Module | None:
     activation: Activation = (lambda: nn.ReLU(inplace=True)) if base == name else nn.SiLU
     if base in _PLAIN_WIDTHS:
         return _plain(_PLAIN_WIDTHS[base], shape, classes, activation)
-    if base == "strokes":
-        return _strokes(shape, classes, activation)
+    if base in _ON_PATCHES:
+        return _on_patches(base, shape, classes, activation)
     if base == "resnet9":
         return _resnet9(shape, classes, activation)
     if base == "resnet18":
@@ -141,13 +157,15 @@ def _plain(first: list[int], shape: Shape, classes: int, activation: Activation)
     return nn.Sequential(*layers, *dense)
 
 
-def _strokes(shape: Shape, classes: int, activation: Activation) -> nn.Module:
-    """For light strokes on black, such as handwriting."""
-    layers: list[nn.Module] = [RampedPatches()]
-    widths = [4 * shape.channels, 24, 24, 48, 48, 64]
-    for (inputs, outputs), stride in zip(pairwise(widths), [1, 1, 2, 1, 2], strict=True):
+def _on_patches(name: str, shape: Shape, classes: int, activation: Activation) -> nn.Module:
+    """Convolutions down to an eighth of the size and two dense layers, with no BatchNorm."""
+    first, convolutions = _ON_PATCHES[name]
+    layers: list[nn.Module] = [first()]
+    inputs = 4 * shape.channels
+    for outputs, stride in convolutions:
         layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1), activation()]
-    features = widths[-1] * math.prod(math.ceil(side / 8) for side in shape[1:])
+        inputs = outputs
+    features = inputs * math.prod(math.ceil(side / 8) for side in shape[1:])
     dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
     return nn.Sequential(*layers, *dense)
 
