@@ -8,7 +8,7 @@ import pyautoattack
 import pytest
 import torch
 from scipy import stats
-from support import read_all, read_tables
+from support import everything, read_all, read_tables
 
 import proxygen
 from proxygen import progress
@@ -18,6 +18,7 @@ from proxygen.errors import Refused
 from proxygen.evaluation import suites
 from proxygen.evaluation.intervals import wilson
 from proxygen.noise import ImageNoise
+from proxygen.store.folder import Folder
 
 LINEAR = """
 import torch
@@ -191,6 +192,19 @@ def test_quick_tries_everything_on_all_images_once_its_sample_needs_it(linear, t
     assert "square" in read_tables(tmp_path)["broken_by"][8:]
     result = proxygen.evaluate(**settings, worker="0/2", out=tmp_path)
     assert result.sample_count is None and "Square broke" in result.warnings[0]
+
+
+def test_quick_falls_back_on_fewer_images_only_if_all_need_every_attack(linear, tmp_path):
+    settings = {"data": linear[0], "eps": 4 / 255, "attack": "quick", "count": 24}
+    settings |= {"sample_count": 8, "fallback_count": 11}
+    assert proxygen.evaluate(model=f"{linear[0]}/model.py:plain", **settings).count == 24
+
+    settings |= {"model": f"{linear[0]}/model.py:masked", "out": tmp_path}
+    result, written = proxygen.evaluate(**settings), everything(tmp_path)
+    assert (result.count, result.sample_count) == (11, None)
+    assert len(read_tables(tmp_path)["id"]) == 11 and Folder.open(tmp_path).is_complete()
+    assert proxygen.evaluate(**settings) == result and everything(tmp_path) == written
+    assert proxygen.evaluate(**settings | {"fallback_count": None}).count == 24
 
 
 def test_quick_searches_again_where_half_precision_was_wrong(linear):

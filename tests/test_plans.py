@@ -165,6 +165,25 @@ def test_a_budget_starts_from_the_network_that_suits_the_data():
     assert planned(900, cost=cost).choices["train"]["arch"] == "strokes"
 
 
+def test_a_budget_holds_if_quick_needs_all_its_attacks():
+    def cost(step):
+        return replace(given_cost(step), sampled_seconds=1.2 * (step.command == "evaluate"))
+
+    count, fallback = planned(3000, cost=cost).choices["evaluate"].values()
+    assert 0.3 * count + 1.2 * 100 == pytest.approx(1.5 * fallback, rel=0.05)
+    assert planned(10**6, cost=cost).choices["evaluate"] == {"count": 1000}
+    assert planned(900).choices["evaluate"].keys() == {"count"}
+
+
+def test_a_plan_counts_the_attacks_that_it_expects_unless_a_test_can_fall_back():
+    def cost(step):
+        return replace(given_cost(step), sampled_seconds=1.2, masks=True)
+
+    for overrides, sample in [((), 1000), (["evaluate.fallback_count=280"], 100)]:
+        (measured := planner(*overrides, cost=cost)).measure({})
+        assert measured.plan({}).stages["model-test"].seconds == pytest.approx(301 + 1.2 * sample)
+
+
 def test_a_budget_leaves_what_is_given_and_refuses_what_cannot_fit():
     plan = planned(900, "model.steps=700", "samples.count=1234")
     assert (plan.stages["baseline"].size, plan.stages["labels"].size) == (700, 1234)
@@ -272,4 +291,4 @@ def test_square_is_planned_on_all_images_where_it_may_find_some(side, eps, on_al
     )
     steps = read_pipeline(Run(pipeline=str(tmp_path / "p.toml"), out=tmp_path / "run"))
     *_, test = map(Rehearsal(steps, tmp_path).cost, steps.values())
-    assert (test.sampled_seconds == 0) == on_all
+    assert test.masks == on_all and test.sampled_seconds > 0

@@ -140,6 +140,15 @@ class Evaluation:
                 self.backend.announce()
             yield folder
 
+    def shortened(self, folder: Folder, count: int) -> Folder:
+        """The same folder, planned for at most so many images. Finished shards stay."""
+        if count >= self.count:
+            return folder
+        self.count, plan = count, plan_spans(count, self.settings.shard_size, folder)
+        return Folder.claim(
+            folder.path, folder.stage, folder.fingerprint, plan=plan, facts=folder.facts
+        )
+
     @torch.no_grad()
     def _check_outputs(self) -> None:
         """Refuse a model whose figure would be wrong for a reason that its user can fix."""

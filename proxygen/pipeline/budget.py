@@ -55,7 +55,20 @@ def plan_within(planner: Planner, seconds_left: Callable[[], float]) -> Plan:
             "--budget, or with --set choose smaller networks, steps or counts."
         )
     choices = {each: {SIZES[each]: size, **networks.get(each, {})} for each, size in sizes.items()}
+    if fallback := _fallback_count(planner, sizes, max(seconds, plan.seconds)):
+        choices["evaluate"]["fallback_count"] = fallback
     return replace(plan, choices=choices)
+
+
+def _fallback_count(planner: Planner, sizes: dict[str, int], seconds: float) -> int | None:
+    """The test images that fit if `quick` needs FAB and Square on all, unless every one does."""
+
+    def excess(count: float) -> float:
+        return planner.plan(sizes | {"evaluate": round(count)}, masked=True).seconds - seconds
+
+    if "evaluate" not in sizes or excess(sizes["evaluate"]) <= 0:
+        return None
+    return _two_digits(round(brentq(excess, 0, sizes["evaluate"], xtol=0.5)))
 
 
 def _largest_networks(planner: Planner, seconds_left: Callable[[], float]) -> Choices:

@@ -13,6 +13,7 @@ from proxygen.pipeline.processes import process_count
 from proxygen.pipeline.rehearsal import Cost, Rehearsal
 from proxygen.pipeline.steps import SIZES, Choices, Step, with_choices
 from proxygen.progress import log, silenced
+from proxygen.settings.base import flag
 from proxygen.settings.inference import Evaluate
 from proxygen.settings.pipelines import Run
 from proxygen.stages.status import status
@@ -51,8 +52,8 @@ class Plan:
         ]
         lines = [table(["stage", "steps or images", "time", "disk"], rows)]
         for command, chosen in self.choices.items():
-            networks = [f"{key} {chosen[key]}" for key in chosen if key != SIZES[command]]
-            lines += [f"`{command}` gets {each}." for each in networks]
+            others = [f"{flag(key)} {chosen[key]}" for key in chosen if key != SIZES[command]]
+            lines += [f"`{command}` gets {each}." for each in others]
         if self.not_planned:
             lines.append(f"Not included: {', '.join(self.not_planned)}")
         return "\n".join(lines)
@@ -103,9 +104,12 @@ class Planner:
                 if cost:
                     self.costs = self.costs | {name: cost}
 
-    def plan(self, sizes: Mapping[str, int]) -> Plan:
-        """With these sizes, by command, for the stages that leave theirs open."""
-        stages = {name: self._stage(self.steps[name], sizes) for name in self.costs}
+    def plan(self, sizes: Mapping[str, int], *, masked: bool = False) -> Plan:
+        """With these sizes, by command, for the stages that leave theirs open.
+
+        `masked` has the tests among those need FAB and Square on all their images.
+        """
+        stages = {name: self._stage(self.steps[name], sizes, masked) for name in self.costs}
         for pair in self._pairs:  # they share the time of the longer one
             if any(both := [stages[name].seconds for name in pair]):
                 for name, seconds in zip(pair, both, strict=True):
@@ -117,12 +121,16 @@ class Planner:
             [name for name in self.steps if name not in stages],
         )
 
-    def _stage(self, step: Step, sizes: Mapping[str, int]) -> StagePlan:
+    def _stage(self, step: Step, sizes: Mapping[str, int], masked: bool) -> StagePlan:
         cost, size = self.costs[step.name], self._size(step, sizes)
         left = max(0, size - self._done[step.name])
         seconds = cost.seconds_each * left
         if isinstance(step.settings, Evaluate):
-            seconds += cost.sampled_seconds * min(left, step.settings.sample_among(size))
+            # A test that has a count to fall back on takes as long either way.
+            if not (step.size_is_open and "evaluate" in sizes):
+                masked = cost.masks and not step["fallback_count"]
+            sample = size if masked else step.settings.sample_among(size)
+            seconds += cost.sampled_seconds * min(left, sample)
         seconds, fixed = seconds / self._processes[step.name], cost.fixed_seconds
         if size >= cost.compiled_from:
             seconds, fixed = seconds * _COMPILED_SHARE, fixed + _COMPILING_SECONDS

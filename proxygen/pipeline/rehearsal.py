@@ -78,6 +78,7 @@ class Cost:
     bytes_each: float = 0.0
     # For `quick`, whose costly attacks see a sample only: their time for each image.
     sampled_seconds: float = 0.0
+    masks: bool = False  # whether they will probably be needed on all images
     networks: Sequence[object] = ()  # that a budget may choose for a training, the cheapest first
     compiled_from: float = math.inf  # this size on
 
@@ -253,10 +254,10 @@ class Rehearsal:
         radii, robust = len({*settings.curve, threat.eps}), self._robust_share(evaluation)
         seconds = {name: radii * robust * each for name, each in self._attacks[key].items()}
         least = _MASKING_EPS_IF_TINY if is_tiny(evaluation.scored.dataset.shape) else _MASKING_EPS
-        masked = threat.norm == "linf" and threat.eps >= least
-        spared = settings.attack == "quick" and not masked
-        sampled = sum(seconds.pop(name) for name in COSTLY if spared)
-        return Cost(fixed, sum(seconds.values()), evaluation.count, sampled_seconds=sampled)
+        masks = threat.norm == "linf" and threat.eps >= least
+        sampled = sum(seconds.pop(name) for name in COSTLY if settings.attack == "quick")
+        each = sum(seconds.values())
+        return Cost(fixed, each, evaluation.count, sampled_seconds=sampled, masks=masks)
 
     def _corruptions(self, settings: Evaluate) -> Cost:
         start, test = time.perf_counter(), CorruptionTest(settings)

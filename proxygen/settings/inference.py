@@ -203,6 +203,13 @@ class Evaluate(Testing):
         at_least=1,
         group="Attack",
     )
+    fallback_count: int | None = setting(
+        "The most test images for quick, if its sample shows that all need FAB and Square.",
+        default=None,
+        at_least=1,
+        recorded=False,
+        group="Attack",
+    )
     curve: Sequence[float] = setting(
         "Another radius to measure. May be repeated.", default=(), group="Attack"
     )

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,7 +20,11 @@ from proxygen.evaluation.verdicts import UNBROKEN, Evaluator
 from proxygen.settings.common import check_eps
 from proxygen.settings.inference import Evaluate
 from proxygen.sources.corruptions import holds_corruptions
+from proxygen.store.dataset import read_table
+from proxygen.store.folder import Folder
 from proxygen.store.records import Integers
+
+_NEEDED = "needed_fab_or_square"
 
 
 @stage(Evaluate)
@@ -37,14 +42,17 @@ def evaluate(settings: Evaluate) -> Evaluated | UnderCorruptions:
     if settings.attack == "quick":
         sample = settings.sample_among(evaluation.count)
     measure = partial(_measure, suites, threat, radii)
+    fallback = min(evaluation.count, max(settings.fallback_count or evaluation.count, sample or 0))
+    if sample and fallback < evaluation.count and _needed_costly_attacks(settings.out):
+        evaluation.count = fallback
 
     derived = {"attack": suite.name, **asdict(threat), "curve": radii, "sample_count": sample}
     with evaluation.claimed("evaluate", cut=sample or 0, **derived) as folder:
         # The first images get every attack. The others are spared those that found nothing there.
         if sample:
             tried = evaluation.first_results(folder, measure, sample)
-            if tried["needed_fab_or_square"].to_numpy().any() or sample >= evaluation.count:
-                sample = None
+            if tried[_NEEDED].to_numpy().any() or sample >= evaluation.count:
+                folder, sample = evaluation.shortened(folder, fallback), None
             else:
                 measure = partial(measure, skipped=COSTLY)
         results = evaluation.results(folder, measure)
@@ -53,6 +61,15 @@ def evaluate(settings: Evaluate) -> Evaluated | UnderCorruptions:
     summary = replace(summarise(results, evaluation, suite, threat, radii), sample_count=sample)
     evaluation.record(asdict(summary))
     return summary
+
+
+def _needed_costly_attacks(out: Path | None) -> bool:
+    """Whether an earlier call has found so, and shortened its folder."""
+    started = Folder.find(out) if out else None
+    if not (started and started.fingerprint.get("sample_count")):
+        return False
+    tables = (read_table(started, each) for each in started.finished_parts())
+    return any(each[_NEEDED].to_numpy().any() for each in tables)
 
 
 def _measure(
@@ -82,7 +99,7 @@ def _measure(
         needed |= np.isin(verdicts, COSTLY)
         columns[f"robust_at_{radius!r}"] = standing == evaluator.labels
     if suites[threat.eps].name.startswith("quick"):
-        columns["needed_fab_or_square"] = needed
+        columns[_NEEDED] = needed
     return columns
 
 
