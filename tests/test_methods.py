@@ -290,6 +290,8 @@ def test_attack_steps_warm_up(progress, steps):
         ({"eps": 0.1}, 4),
         ({"eps": 0.2}, 8),
         ({"eps": 0.3}, 10),
+        ({"eps": "8/255", "arch": "patches-silu"}, 2),
+        ({"eps": 0.1, "arch": "patches-silu"}, 4),
         ({"eps": 0.3, "arch": "strokes"}, 3),
         ({"eps": 0.4, "arch": "strokes"}, 10),
         ({"eps": 2.0, "norm": "l2"}, 6),

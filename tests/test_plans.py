@@ -144,10 +144,18 @@ def test_a_budget_is_filled_and_more_time_buys_larger_networks():
 
 @pytest.mark.parametrize(
     ("paper", "ink", "eps", "arch"),
-    [(0, 250, 0.3, "strokes"), (0, 250, 0.1, "tiny"), (0, 130, 0.3, "tiny"), (255, 0, 0.3, "tiny")],
+    [
+        (0, 250, 0.3, "strokes"),
+        (0, 250, 0.1, "tiny"),
+        (0, 130, 0.3, "tiny"),
+        (255, 0, 0.3, "tiny"),
+        (0, 250, 0.03, "tiny"),
+        (0, [250, 90, 0], 0.03, "patches-silu"),
+        (0, [250, 90, 0], 0.3, "tiny"),
+    ],
 )
-def test_a_budget_knows_light_strokes_on_black(paper, ink, eps, arch, tmp_path):
-    inked = np.random.default_rng(0).random((60, 20, 20)) < 0.2
+def test_a_budget_knows_colour_and_light_strokes_on_black(paper, ink, eps, arch, tmp_path):
+    inked = np.random.default_rng(0).random((60, 20, 20, 1)) < 0.2
     images = np.where(inked, ink, paper).astype(np.uint8)
     np.savez(tmp_path / "data.npz", image=images, label=np.arange(60) % 2)
     (tmp_path / "p.toml").write_text(

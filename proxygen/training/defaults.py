@@ -27,6 +27,7 @@ _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
 # A network can learn to mislead an attack whose steps are long, so a larger ε needs more of them.
 _EPS_A_STEP, _FEWEST_ATTACK_STEPS, _ATTACK_STEPS = {"linf": 1 / 40, "l2": 1 / 80}, 4, 10
+_PATCHES_ATTACK_STEPS = 2  # it is too small and smooth to mislead them
 _STROKES_ATTACK_STEPS = 3  # its ramp leaves an attack few pixels to decide on
 # The default length of a run, in passes over as many images as the real data has.
 LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
@@ -49,9 +50,22 @@ def widths_for(shape: Shape, count: int) -> list[int]:
 
 
 def networks_against(threat: Threat, images: Subset) -> list[str]:
-    """Those that a budget may choose for a robust model. Handwriting has one of its own."""
-    usual = networks_for(images.reader.shape, len(images))
-    return ["strokes", *usual[3:]] if _suits_ramp(threat) and _are_strokes(images) else usual
+    """Those that a budget may choose for a robust model, the cheapest first."""
+    usual = networks_for(shape := images.reader.shape, len(images))
+    if _suits_ramp(threat) and _are_strokes(images):
+        return ["strokes", *usual[3:]]
+    # A large ε calls for a threshold, which ReLUs at full size learn sooner.
+    if shape.channels > 1 and not is_tiny(shape) and not _is_large(threat, shape):
+        return ["patches-silu", *usual[2:]]
+    return usual
+
+
+def _for_each_pixel(threat: Threat, shape: Shape) -> float:
+    return float(threat.eps / (math.prod(shape) ** 0.5 if threat.norm == "l2" else 1))
+
+
+def _is_large(threat: Threat, shape: Shape) -> bool:
+    return _for_each_pixel(threat, shape) > _LARGE_EPS[threat.norm]
 
 
 def _suits_ramp(threat: Threat) -> bool:
@@ -162,12 +176,13 @@ def with_threat_defaults(
         )
     known_eps = trained.eps if trained and trained.norm == norm else 0
     settings = settings.with_defaults(norm=norm, eps=known_eps or _DEFAULT_EPS[norm])
-    assert settings.eps
+    threat = settings.build(Threat)
     # Against a large ε from the first step, a network learns to give one answer to everything.
-    for_each_pixel = settings.eps / (math.prod(shape) ** 0.5 if norm == "l2" else 1)
-    large = method.adversarial and for_each_pixel > _LARGE_EPS[norm] and settings.eps > known_eps
-    enough = max(_FEWEST_ATTACK_STEPS, round(for_each_pixel / _EPS_A_STEP[norm]))
-    if (settings.arch or "").startswith("strokes") and _suits_ramp(settings.build(Threat)):
+    large = method.adversarial and _is_large(threat, shape) and threat.eps > known_eps
+    enough = max(_FEWEST_ATTACK_STEPS, round(_for_each_pixel(threat, shape) / _EPS_A_STEP[norm]))
+    if settings.arch == "patches-silu" and not _is_large(threat, shape):
+        enough = _PATCHES_ATTACK_STEPS
+    if (settings.arch or "").startswith("strokes") and _suits_ramp(threat):
         enough = _STROKES_ATTACK_STEPS
     return settings.with_defaults(
         eps_warmup=_EPS_WARMUP if large else 0.0,
