@@ -116,8 +116,8 @@ class FitGenerator(Training):
 
 class ClassifierTraining(Training):
     arch: str | None = setting(
-        "tiny, small, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K, each also with "
-        "-silu; timm:NAME, which is pretrained if it has a tag; or file.py:function.",
+        "tiny, small, patches, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K, each also "
+        "with -silu; timm:NAME, which is pretrained if it has a tag; or file.py:function.",
         default=None,
         takes="model",
         group="Network",
