@@ -27,7 +27,7 @@ _DEFAULT_EPS = {"linf": 8 / 255, "l2": 0.5}
 _LARGE_EPS, _EPS_WARMUP = {"linf": 1 / 20, "l2": 1 / 40}, 0.3
 # A network can learn to mislead an attack whose steps are long, so a larger ε needs more of them.
 _EPS_A_STEP, _FEWEST_ATTACK_STEPS, _ATTACK_STEPS = {"linf": 1 / 40, "l2": 1 / 80}, 4, 10
-_PATCHES_ATTACK_STEPS = 2  # it is too small and smooth to mislead them
+_PATCHES_ATTACK_STEPS = 2  # at a small ε, more steps of training are worth more
 _STROKES_ATTACK_STEPS = 3  # its ramp leaves an attack few pixels to decide on
 # The default length of a run, in passes over as many images as the real data has.
 LABELLER_EPOCHS, ROBUST_EPOCHS = 50, 200
