@@ -56,17 +56,11 @@ def training(digits, proxy):
     ]
 
 
-@pytest.mark.parametrize("method", METHODS)
+# The last leaves one rank with no image to learn from.
+@pytest.mark.parametrize("method", [*METHODS, "hardest --option among=14"])
 def test_two_ranks_take_the_steps_of_one(method, training, labellers, tmp_path):
-    arguments = [
-        *training,
-        "--method",
-        method,
-        "--steps",
-        9 if method == "free" else 3,
-        "--validate-every",
-        1,
-    ]
+    arguments = [*training, "--method", *method.split(), "--validate-every", 1]
+    arguments += ["--steps", 9 if method == "free" else 3]
     arguments += ["--frozen", labellers[0]] if method == "ensemble" else []
     alone = Command(tmp_path / "log", *arguments, "--out", tmp_path / "one")
     ranks = start_ranks(2, tmp_path / "log", *arguments, "--out", tmp_path / "two")

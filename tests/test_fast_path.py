@@ -180,6 +180,7 @@ def traced(monkeypatch):
         *({"method": name} for name in ("adaptive-eps", "inner-interval", "atda", "yopo")),
         {"method": "nfgsm", "awp": 0.01},
         {"method": "liet"},
+        {"method": "hardest", "attack_steps": 3, "eps_warmup": 0.5},
         {"attack_steps": 4, "attack_warmup": 1, "eps_warmup": 0},
         {"method": "free", "option": {"replays": 2}},
         {"arch": "wrn-10-1", "attack_mode": "train", "norm": "l2"},

@@ -247,6 +247,23 @@ def test_liet_starts_from_its_classs_pattern(seed, eps):
     c.check(step, mean(smoothed(x, c.y, c.uniform(CLASSES)) + 50 * js))
 
 
+@pytest.mark.parametrize("among", [1, 2, 3, 4, 9])
+def test_hardest_learns_from_one_image_of_each_group_with_the_weight_of_all(among):
+    c = Case()
+
+    def odds(x):
+        return torch.logit(-torch.expm1(-c.ce(x).double()))
+
+    start = c.random_start()
+    x = c.step(start, 2 * EPS)
+    hardness = odds(start) + (c.grad(start, odds) * (x - start)).sum((1, 2, 3))
+    for length in (1, 2 / 3, 1 / 2):
+        x = c.step(x, length * EPS)
+    groups = torch.arange(N).split(among)
+    expected = sum(WEIGHTS[rows].sum() * c.ce(x)[rows[hardness[rows].argmax()]] for rows in groups)
+    c.check(c.run("hardest", {"among": among})[0], expected)
+
+
 def test_trades_can_take_the_examples_of_pgd():
     c = Case()
     (step,) = c.run("trades", {"pgd_attack": True})

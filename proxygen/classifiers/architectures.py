@@ -13,10 +13,6 @@ from proxygen.store.records import Shape
 
 Activation = Callable[[], nn.Module]
 
-NAMES = (
-    "tiny, small, patches, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K "
-    "(D = 10, 16, 22, 28…)"
-)
 # At full size and at half size. All later convolutions have 64 channels.
 _PLAIN_WIDTHS = {"tiny": [8, 32], "small": [32, 64]}
 # In normalised pixels. The ramp runs from 0.33 to 0.57 of white, so an ε of 0.3 cannot lift black.
@@ -152,9 +148,7 @@ def _plain(first: list[int], shape: Shape, classes: int, activation: Activation)
     layers = [nn.Conv2d(shape.channels, widths[0], 3, padding=1), activation()]
     for inputs, outputs in pairwise(widths):
         layers += [nn.Conv2d(inputs, outputs, 3, stride=2, padding=1), activation()]
-    features = widths[-1] * math.prod(math.ceil(side / 2**halvings) for side in shape[1:])
-    dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
-    return nn.Sequential(*layers, *dense)
+    return nn.Sequential(*layers, *_dense_head(widths[-1], shape, halvings, classes, activation))
 
 
 def _on_patches(name: str, shape: Shape, classes: int, activation: Activation) -> nn.Module:
@@ -165,9 +159,14 @@ def _on_patches(name: str, shape: Shape, classes: int, activation: Activation) -
     for outputs, stride in convolutions:
         layers += [nn.Conv2d(inputs, outputs, 3, stride, padding=1), activation()]
         inputs = outputs
-    features = inputs * math.prod(math.ceil(side / 8) for side in shape[1:])
-    dense = [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
-    return nn.Sequential(*layers, *dense)
+    return nn.Sequential(*layers, *_dense_head(inputs, shape, 3, classes, activation))
+
+
+def _dense_head(
+    channels: int, shape: Shape, halvings: int, classes: int, activation: Activation
+) -> list[nn.Module]:
+    features = channels * math.prod(math.ceil(side / 2**halvings) for side in shape[1:])
+    return [nn.Flatten(), nn.Linear(features, 128), activation(), nn.Linear(128, classes)]
 
 
 def _resnet9(shape: Shape, classes: int, activation: Activation) -> nn.Module:

@@ -15,6 +15,7 @@ from proxygen.classifiers import architectures, graph
 from proxygen.classifiers.classifier import Classifier, Preprocessing
 from proxygen.errors import Refused
 from proxygen.progress import log
+from proxygen.settings.training import ARCHITECTURES
 from proxygen.store import files
 from proxygen.store.classes import Classes
 from proxygen.store.folder import Folder
@@ -87,7 +88,7 @@ def _timm_network(name: str, shape: Shape, classes: int) -> tuple[nn.Module, lis
     # Only a registered name: timm would follow other strings to the Hub or to a folder.
     if ":" in name or not timm.is_model(name):
         raise Refused(
-            f"--arch must be {architectures.NAMES}, a timm model or file.py:function, not {name!r}."
+            f"--arch must be {ARCHITECTURES}, a timm model or file.py:function, not {name!r}."
         )
     network = timm.create_model(name, num_classes=classes, in_chans=shape.channels)
     config: Any = network.pretrained_cfg

@@ -184,12 +184,14 @@ class Method(Settings):
 
     def gradients(self, learner: Learner, batch: Batch) -> Iterator[Tensor]:
         """Call `backward` as needed, and yield the loss once for each optimiser step."""
-        attacked = self.attack(learner, batch)
+        yield self._backward(learner, batch, self.attack(learner, batch))
+
+    def _backward(self, learner: Learner, batch: Batch, attacked: Tensor) -> Tensor:
+        """Leave the gradient of `loss` on the weights, with any --awp, and return its mean."""
         losses = partial(learner.backend.compile(type(self).loss), self, learner, batch, attacked)
         if learner.awp:
-            yield backward_at_worst_weights(learner.model, losses, batch, learner.awp)
-        else:
-            yield batch.backward(losses())
+            return backward_at_worst_weights(learner.model, losses, batch, learner.awp)
+        return batch.backward(losses())
 
     def validated(self, learner: Learner, accuracy: float) -> None:
         """Called after each validation, with the accuracy that chooses the best checkpoint."""

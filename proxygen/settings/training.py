@@ -8,9 +8,13 @@ from proxygen.settings.base import setting
 from proxygen.settings.common import DATA_HELP, Accelerated, Norm, Seeded, WritesFolder, check_eps
 
 METHODS = (
-    *("pgd", "trades", "mart", "natural", "fgsm", "fast", "nfgsm", "liet", "free", "yopo"),
-    *("gradalign", "curriculum", "adaptive-eps", "ensemble", "dropout-schedule", "inner-interval"),
-    *("atda", "sat", "curvature", "smoothing"),
+    *("pgd", "trades", "mart", "hardest", "natural", "fgsm", "fast", "nfgsm", "liet", "free"),
+    *("yopo", "gradalign", "curriculum", "adaptive-eps", "ensemble", "dropout-schedule"),
+    *("inner-interval", "atda", "sat", "curvature", "smoothing"),
+)
+ARCHITECTURES = (
+    "tiny, small, patches, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K "
+    "(D = 10, 16, 22, 28…)"
 )
 
 OPTION = "option."  # before the name of each of a method's own settings in a fingerprint
@@ -116,8 +120,8 @@ class FitGenerator(Training):
 
 class ClassifierTraining(Training):
     arch: str | None = setting(
-        "tiny, small, patches, strokes, resnet9, resnet18, preact-resnet18 or wrn-D-K, each also "
-        "with -silu; timm:NAME, which is pretrained if it has a tag; or file.py:function.",
+        f"{ARCHITECTURES}, each also with -silu; timm:NAME, which is pretrained if it has a tag; "
+        "or file.py:function.",
         default=None,
         takes="model",
         group="Network",
