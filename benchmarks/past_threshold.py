@@ -74,6 +74,7 @@ def main():
     parser.add_argument("--model", required=True)
     parser.add_argument("--data", required=True)
     parser.add_argument("--steps", type=int, default=40, help="towards each class")
+    parser.add_argument("--targets", type=int, help="only so many of the likeliest wrong classes")
     options = parser.parse_args()
     torch.manual_seed(0)
 
@@ -83,7 +84,7 @@ def main():
     pixels, labels = images_to_score(model, options.data).images.read(robust.nonzero()[0])
     images, labels = to_images(torch.from_numpy(pixels)), torch.from_numpy(labels)
     lost = sum(
-        int(broken(model, *batch, summary["eps"], options.steps).sum())
+        int(broken(model, *batch, summary["eps"], options.steps, options.targets).sum())
         for batch in zip(images.split(200), labels.split(200), strict=True)
     )
     print(f"Of {len(robust):,} images, {robust.mean():.2%} withstood {summary['suite']}.")
