@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from support import save_generator
+from support import save_generator, skip_fsync
 
 import proxygen
 
@@ -15,10 +15,12 @@ def pytest_configure(config):
     # The other tests ask for equal bits, which only a CPU gives.
     if not config.getoption("--gpu"):
         os.environ["CUDA_VISIBLE_DEVICES"] = ""
+        # Or the compiler would load torch anew for its workers, and for each instruction set.
+        os.environ |= {"TORCHINDUCTOR_COMPILE_THREADS": "1", "TORCHINDUCTOR_VEC_ISA_OK": "1"}
 
 
 @pytest.fixture(scope="session", autouse=True)
-def private_cache(tmp_path_factory):
+def surroundings(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PROXYGEN_CACHE", str(tmp_path_factory.mktemp("cache")))
         # No test may reach a real bucket, or look for a machine's credentials.
@@ -27,6 +29,7 @@ def private_cache(tmp_path_factory):
         # Results are bit-exact at one thread count, here and in the processes that tests start.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
+        patch.setattr(os, "fsync", skip_fsync)
         yield
 
 

@@ -1,5 +1,6 @@
 """What several test files use."""
 
+import gc
 import hashlib
 import multiprocessing
 import os
@@ -27,15 +28,21 @@ SMALL_DIGITS += ["train.steps=10", "evaluate.count=50", "evaluate.attack=pgd"]
 _processes = multiprocessing.get_context("forkserver")
 _stages = [f"proxygen.stages.{command.function_name}" for command in COMMANDS.values()]
 _processes.set_forkserver_preload(
-    [*_stages, "torch._dynamo", "sklearn.datasets", "proxygen.cli", "pytest"]
+    [*_stages, "proxygen.pipeline.run", "torch._dynamo", "sklearn.datasets", "support", "pytest"]
 )
 
 
-def _main(arguments, log, environment, max_file_bytes):
+def skip_fsync(descriptor):
+    """It waits for the disk, against a loss of power that no test can cause."""
+
+
+def _main(arguments, log, environment, max_file_bytes, threads):
     if max_file_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes,) * 2)
     os.environ.update(environment)
-    torch.set_num_threads(1)
+    torch.set_num_threads(threads)
+    os.fsync = skip_fsync
+    gc.freeze()  # a collection would copy every page that this process shares with the server
     for descriptor, suffix in [(1, ".out"), (2, ".err")]:
         os.dup2(os.open(f"{log}{suffix}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)
     sys.argv = ["proxygen", *arguments]
@@ -45,11 +52,11 @@ def _main(arguments, log, environment, max_file_bytes):
 class Command:
     """The command line in a real process."""
 
-    def __init__(self, log, *arguments, max_file_bytes=None, **environment):
-        self.log = log
+    def __init__(self, log, *arguments, max_file_bytes=None, threads=1, **environment):
+        self.log, environment = log, os.environ | environment
         self.process = _processes.Process(
             target=_main,
-            args=(list(map(str, arguments)), log, {**os.environ, **environment}, max_file_bytes),
+            args=(list(map(str, arguments)), log, environment, max_file_bytes, threads),
         )
         self.process.start()
 

@@ -31,13 +31,13 @@ def test_shifted_point_masses(norm, distance, tmp_path):
     labels = np.arange(200) % 2
     real = save(tmp_path / "real.npz", np.full((200, 4, 4), 100), labels)
     proxy = save(tmp_path / "proxy.npz", np.full((200, 4, 4), 151), labels)
-    result = proxygen.assess(proxy=proxy, real=real, norm=norm, steps=60, out=tmp_path / "out")
+    proxygen.fit_classifier(data=real, steps=1, out=tmp_path / "features")
+    settings = {"proxy": proxy, "real": real, "norm": norm, "features": tmp_path / "features"}
+    result = proxygen.assess(**settings, steps=60, out=tmp_path / "out")
     assert result.conditional_wasserstein == pytest.approx(distance)
     assert result.measures["conditional_wasserstein"]["floor"] == 0
     assert result.arc == pytest.approx(distance / 4, rel=0.1) and result.copy_rate == 0
-    assert (
-        proxygen.assess(proxy=proxy, real=real, norm=norm, steps=60, out=tmp_path / "out") == result
-    )
+    assert proxygen.assess(**settings, steps=60, out=tmp_path / "out") == result
 
 
 def test_transport_finds_the_best_of_all_matchings():
@@ -166,6 +166,7 @@ def test_the_decomposition_adds_up_and_noise_scores_badly(
         proxy=samples,
         real=digits,
         model=tmp_path / "model",
+        features=tmp_path / "model",
         steps=40,
         count=100,
         out=tmp_path / "out",

@@ -16,7 +16,7 @@ from proxygen.attacks.pgd import ascend, wrong_class_odds
 from proxygen.attacks.threat import Threat
 from proxygen.errors import Refused
 from proxygen.evaluation import suites
-from proxygen.evaluation.intervals import wilson
+from proxygen.evaluation.intervals import chance_of_at_least, wilson
 from proxygen.noise import ImageNoise
 from proxygen.store.folder import Folder
 
@@ -262,6 +262,13 @@ def test_part_of_a_sorted_test_split_has_every_class(robust, digits, tmp_path):
 def test_a_labeller_has_no_default_radius(labellers, digits):
     with pytest.raises(Refused, match="--eps 8/255"):
         proxygen.evaluate(model=labellers[0], data=digits)
+
+
+@pytest.mark.parametrize("trials", [0, 1, 30])
+def test_the_binomial_tail_also_holds_at_its_ends(trials):
+    hits = np.arange(-3.0, trials + 1)
+    expected = stats.binom.sf(hits - 1, trials, 0.3)
+    np.testing.assert_allclose(chance_of_at_least(hits, trials, 0.3), expected)
 
 
 def test_wilson_intervals():

@@ -64,6 +64,7 @@ def test_a_run_in_a_bucket_equals_a_local_one(bucket, client, tmp_path):
         "model.attack_steps=1",
     ]
     changes += ["fit_classifier.checkpoint_every=40", "generator.checkpoint_every=20"]
+    changes += ["train.checkpoint_every=5"]
     local = proxygen.run(pipeline="digits", set=changes, out="local")
     flags = [f"--set={each}" for each in changes]
     command = Command(tmp_path / "log", "run", "digits", *flags, "--out", f"{bucket}/run")

@@ -1,15 +1,11 @@
 """A model and its baseline, side by side on a CPU."""
 
 import logging
-import os
 import signal
-import subprocess
-import sys
-import time
 
 import pytest
 import torch
-from support import outputs
+from support import Command, outputs
 
 import proxygen
 from proxygen.errors import STOPPED, Refused
@@ -89,25 +85,21 @@ def results(out):
 
 def test_a_stopped_and_a_killed_pair_end_as_one_thread_would(twins, tmp_path):
     out = tmp_path / "run"
-    command = [sys.executable, "-m", "proxygen", "run", twins, "--out", out]
-    environment = os.environ | {"OMP_NUM_THREADS": "2"}
+
+    def start():
+        return Command(tmp_path / "log", "run", twins, "--out", out, threads=2)
 
     def checkpoints():
         return set(out.glob("[ab]/checkpoints/*"))
 
     for number, status in [(signal.SIGTERM, STOPPED), (signal.SIGKILL, -signal.SIGKILL)]:
         before = checkpoints()
-        with subprocess.Popen(command, env=environment) as process:
-            while checkpoints() <= before:
-                assert process.poll() is None
-                time.sleep(0.005)
-            process.send_signal(number)
-        assert process.returncode == status
+        assert start().signal_when(lambda before=before: checkpoints() - before, number) == status
     assert not list(out.glob("*/model.safetensors"))
 
-    log = subprocess.run(command, env=environment, check=True, capture_output=True, text=True)
-    assert "b-test: Running on the CPU (1 thread)" in log.stderr
-    assert "one at a time" not in log.stderr
+    last = start()
+    assert last.wait() == 0
+    assert "b-test: Running on the CPU (1 thread)" in last.err and "one at a time" not in last.err
     proxygen.run(pipeline=twins, out=tmp_path / "alone")
     assert len(list(out.glob("*/model.safetensors"))) == 2
     assert results(out) == results(tmp_path / "alone")

@@ -18,6 +18,7 @@ from support import everything, flip_byte, random_pixels, read_all, read_tables
 
 import proxygen
 from proxygen.errors import Refused
+from proxygen.sources import importer
 from proxygen.store.dataset import Dataset
 from proxygen.store.folder import Folder
 from proxygen.store.parts import Worker
@@ -124,10 +125,12 @@ print(len(opened))
 """
 
 
-def test_600_shards_are_opened_once_and_a_lower_file_limit_is_kept(tmp_path, generator):
-    proxygen.sample(model=generator, count=600, shard_size=1, steps=1, out=tmp_path)
+def test_600_shards_are_opened_once_and_a_lower_file_limit_is_kept(tmp_path, monkeypatch):
+    monkeypatch.setattr(importer, "default_shard_size", lambda shape: 1)
+    np.savez(tmp_path / "x.npz", image=random_pixels(600, 4, 4), label=np.arange(600) % 2)
+    proxygen.import_data(source=tmp_path / "x.npz", out=(pool := tmp_path / "pool"))
     roomy, tight = (
-        int(subprocess.check_output([sys.executable, "-c", READ_TWICE, tmp_path, hard_limit]))
+        int(subprocess.check_output([sys.executable, "-c", READ_TWICE, pool, hard_limit]))
         for hard_limit in ("1024", "512")
     )
     assert roomy == 0 and 0 < tight < 600

@@ -107,6 +107,7 @@ def standard_fid(real: Bytes, proxy: Bytes, backend: Backend, weights: Path | No
         fid=True,
         cuda=backend.device.type == "cuda",
         feature_extractor_weights_path=weights and str(weights),
+        save_cpu_ram=True,  # no worker processes, which would run the caller's script again
         verbose=False,
     )
     return float(metrics["frechet_inception_distance"])

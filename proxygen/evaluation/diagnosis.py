@@ -4,10 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-from scipy.optimize import linear_sum_assignment
-from scipy.stats import binom
+import scipy
 
 from proxygen.errors import Refused
+from proxygen.evaluation.intervals import chance_of_at_least
 from proxygen.store.records import Integers
 
 _IMAGES_TO_LOSE_A_CLASS = 5
@@ -59,7 +59,7 @@ def refuse_other_order(
     # Of equal orders, the one that is there wins.
     confusion = np.eye(len(present)) / 2
     np.add.at(confusion, (labels[first], predictions[first]), 1)
-    output_of = linear_sum_assignment(confusion, maximize=True)[1]
+    output_of = scipy.optimize.linear_sum_assignment(confusion, maximize=True)[1]
 
     moved = second[output_of[labels[second]] != labels[second]]
     if not len(moved):
@@ -69,7 +69,11 @@ def refuse_other_order(
     gain = _balanced(predictions, output_of[labels]) - _balanced(predictions, labels)
     # One answer to everything would also be right under some order.
     answers = len(np.unique(predictions)) > 1
-    if answers and gain >= _GAIN_FROM_REORDERING and binom.sf(won - 1, won + lost, 0.5) < 1e-3:
+    if (
+        answers
+        and gain >= _GAIN_FROM_REORDERING
+        and chance_of_at_least(won, won + lost, 0.5) < 1e-3
+    ):
         example = np.bincount(labels[predictions == output_of[labels]]).argmax()
         raise Refused(
             f"{model} seems to number its classes in another order: it answers "

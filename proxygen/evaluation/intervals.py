@@ -4,7 +4,11 @@ import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
+
+import numpy as np
+import scipy
+from numpy.typing import ArrayLike
 
 Z = 1.959964
 
@@ -14,6 +18,11 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
     centre = (hits + Z**2 / 2) / (count + Z**2)
     radius = Z * math.sqrt(hits * (count - hits) / count + Z**2 / 4) / (count + Z**2)
     return max(0.0, centre - radius), min(1.0, centre + radius)
+
+
+def chance_of_at_least(hits: ArrayLike, trials: ArrayLike, share: float) -> Any:
+    """The binomial's upper tail. `scipy.stats` has it too, but takes over a second to load."""
+    return scipy.special.bdtrc(np.subtract(hits, 1), trials, share)
 
 
 def with_interval(share: float, interval: tuple[float, float]) -> str:

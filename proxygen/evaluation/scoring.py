@@ -6,11 +6,11 @@ from functools import reduce
 from operator import or_
 
 import numpy as np
-from scipy.stats import binom
 
 from proxygen.classifiers.classifier import Classifier
 from proxygen.classifiers.loading import folders_behind, ledger_of
 from proxygen.errors import Refused
+from proxygen.evaluation.intervals import chance_of_at_least
 from proxygen.sources.loader import open_real, open_splits, trained_on
 from proxygen.sources.source import WHOLE
 from proxygen.store import ledger as ledgers
@@ -160,7 +160,7 @@ class _Choice:
         unknown = marks[~self.ledger.holds(marks, VALIDATED, HELD_OUT)][:_SAMPLE]
         first, second = two_nearest(unknown, self.ledger.reference()).T
         near = np.sum(2 * first < second)
-        if len(unknown) and binom.sf(near - 1, len(unknown), _NEAR_SHARE_ALLOWED) < 1e-3:
+        if len(unknown) and chance_of_at_least(near, len(unknown), _NEAR_SHARE_ALLOWED) < 1e-3:
             raise Refused(
                 f"{self.reference} seems to hold resized or recompressed copies of images that "
                 f"{self.model} learnt from. Give the data as it was then, or only new images."

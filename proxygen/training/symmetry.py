@@ -9,11 +9,11 @@ from functools import cached_property
 
 import numpy as np
 import torch
-from scipy.stats import binom
 from torch import Tensor
 from torch.nn import functional
 
 from proxygen.backend import to_images
+from proxygen.evaluation.intervals import chance_of_at_least
 from proxygen.store.splits import Subset
 from proxygen.training.batches import Augmentation
 
@@ -86,7 +86,7 @@ class Probe:
 
         right, lost, won = map(by_class_and_all, (plain, plain & ~after, after & ~plain))
         # A sign test, of whether the move loses more than the tolerated share.
-        chance = binom.sf(lost - 1 - np.floor(tolerated * right / 2), lost + won, 0.5)
+        chance = chance_of_at_least(lost - np.floor(tolerated * right / 2), lost + won, 0.5)
         harmed = (lost - won > tolerated * right) & (chance < _SIGNIFICANCE / len(right))
         # A class that the probe only guesses at is lost to any change.
         total = by_class_and_all(torch.ones_like(plain))
