@@ -10,7 +10,7 @@ demo: .venv/installed
 
 test: .venv/installed-dev
 	$(BIN)/pytest --quiet --gpu tests/test_gpu.py
-	$(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_gpu.py
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_gpu.py
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

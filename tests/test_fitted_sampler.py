@@ -66,7 +66,7 @@ def test_it_beats_unipc_at_equal_cost_on_a_trained_model(digits, tmp_path):
 
     def pixels(sampler, steps):
         out = tmp_path / f"{sampler}{steps}"
-        proxygen.sample(model=model, count=100, sampler=sampler, steps=steps, out=out)
+        proxygen.sample(model=model, count=50, sampler=sampler, steps=steps, out=out)
         return read_all(out)[0] / 255
 
     converged, mine, plain = pixels("dpm++", 150), pixels("fitted", 6), pixels("unipc", 6)

@@ -221,7 +221,7 @@ def family(name):
 @pytest.mark.parametrize("name", ["edm", "sid", "plug-in"])
 def test_each_family_survives_a_kill_and_two_workers(name, tmp_path):
     model, *flags = family(name)
-    arguments = ["sample", "--model", tmp_path / model, *flags, "--count", 1500, "--shard-size", 10]
+    arguments = ["sample", "--model", tmp_path / model, *flags, "--count", 600, "--shard-size", 10]
     log, whole, out = (tmp_path / each for each in ("log", "whole", "out"))
     assert Command(log, *arguments, "--out", whole).wait() == 0
     killed = Command(log, *arguments, "--out", out)

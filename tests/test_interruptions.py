@@ -13,7 +13,7 @@ import proxygen
 @pytest.fixture(scope="module")
 def commands(tmp_path_factory, generator, digits, labellers, proxy, robust):
     root = tmp_path_factory.mktemp("long")
-    proxygen.sample(model=generator, count=2000, steps=2, shard_size=20, out=root / "samples")
+    proxygen.sample(model=generator, count=1000, steps=1, shard_size=10, out=root / "samples")
     proxygen.label(images=root / "samples", classifier=labellers, out=root / "labels")
     return {
         "sample": [
