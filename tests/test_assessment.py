@@ -197,6 +197,8 @@ def test_standard_fid_goes_through_torch_fidelity(tmp_path, monkeypatch):
         "calculate_metrics",
         lambda **keywords: calculate(**keywords, feature_layer_fid="64"),
     )
+    # A worker process would run a script that has no `__main__` guard again.
+    monkeypatch.delattr("multiprocessing.process.BaseProcess.start")
     real = random_pixels(6, 8, 8, 1)
     same, darker = (
         features.standard_fid(real, other, CPU, tmp_path / "weights.pth")
