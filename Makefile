@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CPU_TESTS := OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_gpu.py
 # Python must cache what pip does not compile below, or every process would compile torch anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test lint benchmark
+.PHONY: demo test test-slow lint benchmark
 
 demo: .venv/installed
 	$(BIN)/proxygen run digits --out runs/digits
 
 test: .venv/installed-dev
 	$(BIN)/pytest --quiet --gpu tests/test_gpu.py
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses 2 --dist worksteal --ignore tests/test_gpu.py
+	$(CPU_TESTS) -m "not slow"
+
+test-slow: .venv/installed-dev
+	$(CPU_TESTS) -m slow
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .

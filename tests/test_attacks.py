@@ -131,7 +131,9 @@ def test_a_nan_gradient_is_not_taken_for_robustness(attack, linear):
         )
 
 
-@pytest.mark.parametrize(("norm", "eps"), [("Linf", 0.17), ("L2", 0.9)])
+@pytest.mark.parametrize(
+    ("norm", "eps"), [("Linf", 0.17), pytest.param("L2", 0.9, marks=pytest.mark.slow)]
+)
 def test_autoattack_equals_the_authors_called_directly(norm, eps, robust, digits, tmp_path):
     state = torch.get_rng_state()
     result = proxygen.evaluate(

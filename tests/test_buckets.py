@@ -56,6 +56,7 @@ def downloaded(client, url):
     return path
 
 
+@pytest.mark.slow
 def test_a_run_in_a_bucket_equals_a_local_one(bucket, client, tmp_path):
     changes = [
         *SMALL_DIGITS,

@@ -107,6 +107,7 @@ def test_a_dead_rank_ends_the_others(training, tmp_path):
     assert "Lost contact with another rank" in ranks[0].err and "Traceback" not in ranks[0].err
 
 
+@pytest.mark.slow
 def test_torchrun_trains_and_shares_shards(digits, generator, samples, tmp_path):
     launcher = [
         sys.executable,
@@ -149,6 +150,7 @@ def short_pipeline(tmp_path, generator, labellers):
     return path
 
 
+@pytest.mark.slow
 def test_a_run_on_several_processes_gives_the_same_shards(short_pipeline, tmp_path):
     for count in (1, 2):
         proxygen.run(pipeline=short_pipeline, processes=count, out=tmp_path / str(count))

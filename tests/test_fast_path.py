@@ -127,6 +127,7 @@ def test_half_precision_inference_agrees_with_float32(generator, samples, labell
     assert 0 < np.abs(found[0][1] - found[1][1]).max() < 0.03
 
 
+@pytest.mark.slow
 def test_compiled_inference_agrees_and_keeps_two_like_networks_apart(samples, labellers, tmp_path):
     # Attention in the middle block is enough: each further one takes seconds to compile.
     blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}

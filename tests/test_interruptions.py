@@ -149,6 +149,7 @@ def test_a_second_trainer_is_refused(commands, tmp_path):
     assert first.signal_when(second_is_refused, signal.SIGTERM) == 75
 
 
+@pytest.mark.slow
 def test_a_short_soak(tmp_path):
     assert len(+soak(tmp_path, kills=8, seed=0)) >= 4
 

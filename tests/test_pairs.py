@@ -83,6 +83,7 @@ def results(out):
     return {name: digest for name, digest in outputs(out).items() if "checkpoints" not in name}
 
 
+@pytest.mark.slow
 def test_a_stopped_and_a_killed_pair_end_as_one_thread_would(twins, tmp_path):
     out = tmp_path / "run"
 

@@ -275,6 +275,7 @@ def test_a_fitted_conditional_generator_draws_its_classes(arch, tmp_path, digits
     assert np.mean(logits.argmax(1).numpy() == labels) > 0.3  # chance is 0.1
 
 
+@pytest.mark.slow
 def test_the_published_ddpm_gives_images_not_static(tmp_path):
     """Real CIFAR-10's neighbouring pixels differ by 0.053 on average, and static's by 0.133."""
     try:

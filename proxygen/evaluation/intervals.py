@@ -22,7 +22,7 @@ def wilson(hits: int, count: int) -> tuple[float, float]:
 
 def chance_of_at_least(hits: ArrayLike, trials: ArrayLike, share: float) -> Any:
     """The binomial's upper tail. `scipy.stats` has it too, but takes over a second to load."""
-    return scipy.special.bdtrc(np.subtract(hits, 1), trials, share)
+    return scipy.special.bdtrc(np.asarray(hits) - 1, trials, share)
 
 
 def with_interval(share: float, interval: tuple[float, float]) -> str:
