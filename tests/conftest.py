@@ -2,7 +2,7 @@ import os
 
 import pytest
 import torch
-from support import save_generator, skip_fsync
+from support import save_generator
 
 import proxygen
 
@@ -29,7 +29,8 @@ def surroundings(tmp_path_factory):
         # Results are bit-exact at one thread count, here and in the processes that tests start.
         patch.setenv("OMP_NUM_THREADS", "1")
         torch.set_num_threads(1)
-        patch.setattr(os, "fsync", skip_fsync)
+        # It waits for the disk, against a loss of power that no test can cause.
+        patch.setattr(os, "fsync", lambda descriptor: None)
         yield
 
 

@@ -19,7 +19,7 @@ from proxygen.pipeline.steps import read_pipeline
 from proxygen.settings.common import Sharded
 from proxygen.settings.pipelines import Run
 
-OVERRIDES = [*SMALL_DIGITS, "sample.count=400", "sample.shard_size=20", "generator.width=8"]
+OVERRIDES = [*SMALL_DIGITS, "sample.count=1000", "sample.shard_size=25", "generator.width=8"]
 OVERRIDES += ["train.steps=30", "train.checkpoint_every=4", "generator.checkpoint_every=3"]
 OVERRIDES += ["evaluate.shard_size=5", "evaluate.attack_steps=10", "proxy.min_confidence=0"]
 

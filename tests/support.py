@@ -32,16 +32,11 @@ _processes.set_forkserver_preload(
 )
 
 
-def skip_fsync(descriptor):
-    """It waits for the disk, against a loss of power that no test can cause."""
-
-
 def _main(arguments, log, environment, max_file_bytes, threads):
     if max_file_bytes:
         resource.setrlimit(resource.RLIMIT_FSIZE, (max_file_bytes,) * 2)
     os.environ.update(environment)
     torch.set_num_threads(threads)
-    os.fsync = skip_fsync
     gc.freeze()  # a collection would copy every page that this process shares with the server
     for descriptor, suffix in [(1, ".out"), (2, ".err")]:
         os.dup2(os.open(f"{log}{suffix}", os.O_WRONLY | os.O_CREAT | os.O_TRUNC), descriptor)

@@ -93,9 +93,17 @@ def test_the_digits_pipeline(tmp_path):
 def test_a_terminal_gets_a_bar_with_rate_and_time_left(generator, tmp_path):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 100))
-    arguments = (
-        f"sample --model {generator} --count 2k --sampler unipc --steps 10 --out {tmp_path}".split()
-    )
+    arguments = [
+        "sample",
+        "--model",
+        generator,
+        "--count",
+        "3k",
+        "--steps",
+        "10",
+        "--out",
+        tmp_path,
+    ]
     process = subprocess.Popen([sys.executable, "-m", "proxygen", *arguments], stderr=terminal)
     os.close(terminal)
     written = b""

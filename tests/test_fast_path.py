@@ -129,9 +129,7 @@ def test_half_precision_inference_agrees_with_float32(generator, samples, labell
 
 @pytest.mark.slow
 def test_compiled_inference_agrees_and_keeps_two_like_networks_apart(samples, labellers, tmp_path):
-    # Attention in the middle block is enough: each further one takes seconds to compile.
-    blocks = {"down_block_types": ["DownBlock2D"] * 2, "up_block_types": ["UpBlock2D"] * 2}
-    model = save_generator(tmp_path / "m", **blocks, attention_head_dim=None, num_class_embeds=3)
+    model = save_generator(tmp_path / "model", attention_head_dim=None, num_class_embeds=3)
     found = []
     for compiled in (False, True):
         pool, labels = tmp_path / str(compiled), tmp_path / f"{compiled}-labels"
